@@ -1,0 +1,1 @@
+"""The agent: records layer summaries inside an inference process."""

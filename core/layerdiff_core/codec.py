@@ -1,0 +1,204 @@
+"""Frames to bytes and back. docs/format.md describes the layout."""
+
+import struct
+import zlib
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+from pydantic import Field, ValidationError
+
+from layerdiff_core import limits
+from layerdiff_core.errors import FrameError, FrameTooLargeError
+from layerdiff_core.events import Event, EventModel
+from layerdiff_core.frame import Frame, RunInfo, StreamInfo
+from layerdiff_core.layout_codec import decode_layout, encode_layout, inflate
+from layerdiff_core.records import TOKEN, ContextValue, Layout, Pass
+from layerdiff_core.rows import BUCKETS, ROW, TOP, Rows
+
+MAGIC = b"LDFR"
+VERSION = 1
+MEDIA_TYPE = "application/vnd.layerdiff.frame"
+
+_PREFIX = struct.Struct("<4sIIIQ")  # magic, version, CRC-32 of the rest, header size, body size
+# A row's measurements do not compress. Its counts, which follow them, are nearly all zero.
+_ROW_PARTS = np.dtype([("measures", "V176"), ("counts", "V24")])
+
+_Count = Annotated[int, Field(ge=0, lt=1 << 62)]
+
+
+class _PassHeader(EventModel):
+    root: str = Field(max_length=limits.MODULE_LENGTH)
+    step: _Count
+    layout: _Count
+    tokens: _Count
+    axes: _Count
+    conditions: _Count
+    whole: _Count
+    context: dict[str, ContextValue]
+    requests: tuple[str, ...]
+
+
+class _Header(EventModel):
+    run: RunInfo
+    stream: StreamInfo
+    seq: int = Field(ge=0, lt=1 << 31)
+    layouts: list[_Count]  # sizes in bytes
+    counts: _Count  # size in bytes
+    passes: list[_PassHeader] = Field(max_length=limits.FRAME_PASSES)
+    events: list[Event]
+
+
+def encode_frame(frame: Frame) -> bytes:
+    layouts: dict[bytes, int] = {}
+    headers = []
+    arrays: list[bytes] = []
+    for item in frame.passes:
+        headers.append(
+            _PassHeader(
+                root=item.root,
+                step=item.step,
+                layout=layouts.setdefault(encode_layout(item.layout), len(layouts)),
+                tokens=len(item.tokens),
+                axes=len(item.axes),
+                conditions=len(item.conditions),
+                whole=len(item.whole),
+                context=item.context,
+                requests=item.requests,
+            )
+        )
+        arrays += [
+            item.tokens.tobytes(),
+            item.axes.astype("<i4").tobytes(),
+            item.top.tobytes(),
+            item.conditions.astype("<f4").tobytes(),
+            item.whole,
+        ]
+    parts = [item.rows.view(_ROW_PARTS) for item in frame.passes]
+    counts = zlib.compress(b"".join(part["counts"].tobytes() for part in parts), 1)
+    header = _Header(
+        run=frame.run,
+        stream=frame.stream,
+        seq=frame.seq,
+        layouts=[len(layout) for layout in layouts],
+        counts=len(counts),
+        passes=headers,
+        events=frame.events,
+    )
+    head = zlib.compress(header.model_dump_json().encode(), 1)
+    sections = [head, *layouts, counts, *(part["measures"].tobytes() for part in parts), *arrays]
+    checksum = 0
+    for section in sections:
+        checksum = zlib.crc32(section, checksum)
+    body_size = sum(map(len, sections)) - len(head)
+    return b"".join([_PREFIX.pack(MAGIC, VERSION, checksum, len(head), body_size), *sections])
+
+
+def decode_frame(data: bytes) -> Frame:
+    """Read and check a frame. Anything wrong with the bytes raises `FrameError`."""
+    try:
+        return _decode(data)
+    except zlib.error as error:
+        raise FrameError(f"A compressed part of the frame is damaged: {error}.") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))[:200]
+        raise FrameError(f"The frame is not valid at {place!r}: {first['msg'][:200]}.") from None
+
+
+class _Reader:
+    def __init__(self, data: memoryview) -> None:
+        self.rest = data
+
+    def take(self, size: int) -> memoryview:
+        if size > len(self.rest):
+            raise FrameError("The frame is shorter than its header says.")
+        part, self.rest = self.rest[:size], self.rest[size:]
+        return part
+
+    def array(self, dtype: DTypeLike, count: int) -> NDArray[Any]:
+        return np.frombuffer(self.take(count * np.dtype(dtype).itemsize), dtype)
+
+
+def _decode(data: bytes) -> Frame:
+    head_size, reader = _open(data)
+    text = inflate(reader.take(head_size), limits.HEADER_BYTES, "header")
+    header = _Header.model_validate_json(text)
+    layouts, text_size = [], len(text)
+    for size in header.layouts:
+        layout, layout_size = decode_layout(bytes(reader.take(size)))
+        layouts.append(layout)
+        text_size += layout_size
+        if text_size > limits.HEADER_BYTES:
+            raise FrameTooLargeError(f"The frame's layouts exceed {limits.HEADER_BYTES} bytes.")
+    if any(item.layout >= len(layouts) for item in header.passes):
+        raise FrameError("A pass refers to a layout that its frame does not have.")
+
+    starts = np.cumsum([0, *(layouts[item.layout].row_starts[-1] for item in header.passes)])
+    rows = _read_rows(reader, int(starts[-1]), header.counts)
+    passes = [
+        _read_pass(reader, item, layouts[item.layout], rows[starts[index] : starts[index + 1]])
+        for index, item in enumerate(header.passes)
+    ]
+    if len(reader.rest):
+        raise FrameError("The frame is longer than its header says.")
+    return Frame(header.run, header.stream, header.seq, passes, header.events)
+
+
+def _open(data: bytes) -> tuple[int, _Reader]:
+    if len(data) > limits.FRAME_BYTES:
+        raise FrameTooLargeError(f"The frame is larger than {limits.FRAME_BYTES} bytes.")
+    if len(data) < _PREFIX.size or data[:4] != MAGIC:
+        raise FrameError("This is not a layerdiff frame: it does not start with LDFR.")
+    _, version, checksum, head_size, body_size = _PREFIX.unpack_from(data)
+    if version != VERSION:
+        raise FrameError(
+            f"The frame has format version {version}, and this layerdiff reads {VERSION}. "
+            "Upgrade layerdiff here."
+        )
+    rest = memoryview(data)[_PREFIX.size :]
+    if len(rest) != head_size + body_size or zlib.crc32(rest) != checksum:
+        raise FrameError("The frame is torn or damaged: its length or checksum is wrong.")
+    return head_size, _Reader(rest)
+
+
+def _read_rows(reader: _Reader, count: int, counts_size: int) -> Rows:
+    if count > limits.FRAME_ROWS:
+        raise FrameTooLargeError(f"The frame has {count} rows; the limit is {limits.FRAME_ROWS}.")
+    expected = count * _ROW_PARTS["counts"].itemsize
+    counts = inflate(reader.take(counts_size), expected, "table of counts")
+    if len(counts) != expected:
+        raise FrameError("The frame's table of counts does not fit its rows.")
+    measures = reader.array(_ROW_PARTS["measures"], count)
+    parts = np.empty(count, _ROW_PARTS)
+    parts["measures"] = measures
+    parts["counts"] = np.frombuffer(counts, _ROW_PARTS["counts"])
+    return parts.view(ROW)
+
+
+def _read_pass(reader: _Reader, header: _PassHeader, layout: Layout, rows: Rows) -> Pass:
+    tokens = reader.array(TOKEN, header.tokens)
+    if not len(layout.rows_on_axis) <= header.axes <= limits.FRAME_ROWS:
+        raise FrameError("A tensor refers to an axis that its pass does not have.")
+    axes = reader.array("<i4", header.axes * header.tokens).reshape(header.axes, header.tokens)
+    used = axes[: len(layout.rows_on_axis)]
+    if (axes < -1).any() or (used >= layout.rows_on_axis[:, None]).any():
+        raise FrameError("A token refers to a row that its tensor does not have.")
+    top = reader.array(TOP, int(layout.top_starts[-1]))
+    conditions = reader.array("<f4", header.conditions * BUCKETS).reshape(-1, BUCKETS)
+    for listed in (header.conditions, len(header.requests)):
+        if listed and (tokens["sequence"] >= listed).any():
+            raise FrameError("A token refers to a sequence that its pass does not have.")
+    return Pass(
+        root=header.root,
+        step=header.step,
+        layout=layout,
+        tokens=tokens,
+        axes=axes,
+        rows=rows,
+        top=top,
+        context=header.context,
+        requests=header.requests,
+        conditions=conditions,
+        whole=bytes(reader.take(header.whole)),
+    )

@@ -1,0 +1,13 @@
+"""The root of the exception tree."""
+
+
+class LayerdiffError(Exception):
+    """An error whose message names the value, the cause and the fix."""
+
+
+class FrameError(LayerdiffError):
+    """Bytes that are not a frame that this version can read."""
+
+
+class FrameTooLargeError(FrameError):
+    """A frame beyond one of the stated limits."""

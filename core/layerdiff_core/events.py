@@ -1,0 +1,127 @@
+"""What a process reports beside its passes."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
+
+from layerdiff_core.records import ContextValue
+
+
+class EventModel(BaseModel):
+    # A failed check may well have measured NaN, and frames are not bound to strict JSON.
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+
+class Environment(EventModel):
+    """What the process ran on, as flat keys: "torch", "device", "tf32.matmul"."""
+
+    kind: Literal["environment"] = "environment"
+    values: dict[str, ContextValue]
+
+
+class Fingerprint(EventModel):
+    """A weight or buffer, summarized as one flat row."""
+
+    dtype: str
+    shape: list[int]
+    hash: str
+    norm: float
+    buckets: list[float]
+    nonfinite: int = 0
+
+
+class ModelDescription(EventModel):
+    """A root model, described once by each process that runs it."""
+
+    kind: Literal["model"] = "model"
+    root: str  # as in `Pass.root`
+    source: str = ""  # the checkpoint's name or path
+    config: dict[str, JsonValue] = {}
+    modules: dict[str, str] = {}  # path to class, recorded or not
+    weights: dict[str, Fingerprint] = {}  # by path, such as "model.norm.weight"
+
+
+class TokenTexts(EventModel):
+    """How token ids read, where the process has a tokenizer."""
+
+    kind: Literal["token_texts"] = "token_texts"
+    texts: dict[int, str]
+
+
+class Loss(EventModel):
+    """Data that the agent dropped since its last such event."""
+
+    kind: Literal["loss"] = "loss"
+    reason: str
+    frames: int = 0
+    passes: int = 0
+    tensors: int = 0  # summaries that could not be taken
+    whole_tensors: int = 0  # summarized, but not kept whole
+
+
+class Unseen(EventModel):
+    """Work that the agent could not see, such as CUDA-graph replay, or a limit of an import."""
+
+    kind: Literal["unseen"] = "unseen"
+    reason: str
+    fix: str = ""
+
+
+class CheckOutcome(EventModel):
+    """One module's or operator's result under an in-process check."""
+
+    kind: Literal["check"] = "check"
+    check: Literal["shadow", "check_ops", "perturb"]
+    module: str
+    op: str = ""
+    status: Literal["passed", "failed", "skipped", "error"]
+    calls: int = 1  # calls with this status since the last such event
+    step: int = 0
+    message: str = ""
+    metrics: dict[str, float] = {}  # of the worst of those calls
+
+
+class CustomMetric(EventModel):
+    """A number that an analysis hook returned."""
+
+    kind: Literal["metric"] = "metric"
+    name: str
+    module: str
+    step: int
+    value: float
+
+
+class GradientSummary(EventModel):
+    """One parameter's gradient before an optimizer step."""
+
+    kind: Literal["gradient"] = "gradient"
+    parameter: str
+    step: int
+    max: float
+    min: float
+    norm: float
+    hash: str
+    bounds: list[float]
+    shares: list[float]  # of values in each interval that `bounds` makes
+    signs: str  # base64 of packed bits, 1 for positive, at places that depend only on the size
+    sign_count: int
+
+
+class Goodbye(EventModel):
+    """The process ended in good order. Killed ones never send it."""
+
+    kind: Literal["goodbye"] = "goodbye"
+
+
+Event = Annotated[
+    Environment
+    | ModelDescription
+    | TokenTexts
+    | Loss
+    | Unseen
+    | CheckOutcome
+    | CustomMetric
+    | GradientSummary
+    | Goodbye,
+    Field(discriminator="kind"),
+]

@@ -1,0 +1,162 @@
+"""The report of a comparison. One model feeds REST, the terminal, the exports and the page."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, JsonValue
+
+Verdict = Literal["identical", "within_noise", "regression", "inconclusive"]
+Precision = Literal["exact", "estimate", "bound"]
+OperatorClass = Literal["A", "B", "C", "D"]
+Grade = Literal["safe", "warn", "fail"]
+
+
+class ReportModel(BaseModel):
+    # Strict JSON: a value with no finite answer, such as the SNR of equal rows, is null.
+    model_config = ConfigDict(ser_json_inf_nan="null")
+
+
+class RunRef(ReportModel):
+    id: str
+    name: str
+    project: str
+
+
+class Culprit(ReportModel):
+    """A module that adds error of its own."""
+
+    module: str
+    first_position: int | None
+    explanation: str
+    cls: str = ""
+    signs: list[str] = []  # what the explanation rests on: "decode_only", "all_zero", …
+    rel_l2: float | None = None  # median over the affected tokens
+    gain: float | None = None  # that error over what its inputs and rounding explain
+    tokens_affected: int = 0
+    rank: int | None = None
+
+
+class Finding(ReportModel):
+    """One culprit, or the same fault in many layers, as it is told to people."""
+
+    title: str  # such as "model.layers.*.mlp.act_fn (30 layers)"
+    modules: list[str]
+    explanation: str
+
+
+class Layer(ReportModel):
+    """A module's main output over all compared tokens."""
+
+    module: str
+    cls: str = ""
+    tokens: int = 0
+    identical: bool = False
+    rel_l2: float | None
+    snr_db: float | None
+    cosine: float | None
+    angle_deg: float | None = None  # mean over rows
+    norm_ratio: float | None = None  # candidate over baseline
+    ipd: float | None = None
+    max_abs_lower: float | None = None
+    max_abs_upper: float | None = None
+    median_row_rel_l2: float | None = None
+    worst_row_rel_l2: float | None = None
+    noise_rel_l2: float | None = None  # the row error that rounding, or the noise run, explains
+    gain: float | None = None  # median over rows
+    nonfinite_rows: int = 0  # rows whose NaN or Inf the baseline does not share
+    zero_rows: int = 0  # all zero in the candidate only
+    kl: float | None = None
+    js: float | None = None
+    topk: float | None = None
+    precision: dict[str, Precision] = {}  # by metric
+    operator_class: OperatorClass = "D"
+    headline: str = "snr_db"  # the metric that the class grades
+    grade: Grade | None = None
+    matched: str = ""  # how the baseline's side was formed, if not by the same name
+
+
+class Split(ReportModel):
+    """Where the two runs' tokens part ways."""
+
+    position: int
+    baseline_token: int
+    candidate_token: int
+    near_tie: bool | None  # None where the logits are unknown or did not choose these tokens
+    margin: float | None = None  # between the two tokens' logits, in the baseline
+
+
+class Coverage(ReportModel):
+    tokens_compared: int = 0  # distinct tokens
+    tokens_baseline_only: int = 0
+    tokens_candidate_only: int = 0
+    tokens_thinned: int = 0
+    modules_compared: int = 0
+    modules_baseline_only: list[str] = []
+    modules_candidate_only: list[str] = []
+    modules_unmapped: list[str] = []  # on both sides, but their rows could not be paired
+    frames_lost: int = 0
+    losses: list[str] = []  # what was dropped and why, in words
+    unseen: list[str] = []  # what the agent could not see and the fix, in words
+    splits: list[Split] = []
+
+
+class OutputEffect(ReportModel):
+    """What the difference does to the next-token distribution."""
+
+    module: str
+    tokens: int
+    kl_mean: float | None
+    kl_max: float | None
+    js_mean: float | None
+    top1_agreement: float
+    topk_overlap: float
+    precision: dict[str, Precision] = {}
+
+
+class Difference(ReportModel):
+    kind: Literal["environment", "config", "weight"]
+    key: str
+    baseline: JsonValue
+    candidate: JsonValue
+    note: str = ""
+
+
+class HealthFinding(ReportModel):
+    """Something wrong in one run, seen with no baseline."""
+
+    kind: Literal["nonfinite", "all_zero", "float16_headroom", "float8_headroom"]
+    severity: Literal["error", "warning", "info"]
+    module: str
+    message: str
+    step: int | None = None
+    position: int | None = None
+    rank: int | None = None
+
+
+class Report(ReportModel):
+    format: Literal[1] = 1
+    verdict: Verdict
+    summary: str  # the verdict and its reason, in a sentence or two
+    baseline: RunRef
+    candidate: RunRef
+    noise: RunRef | None = None
+    culprits: list[Culprit] = []
+    findings: list[Finding] = []
+    layers: list[Layer] = []  # in order of completion
+    coverage: Coverage = Coverage()
+    output: OutputEffect | None = None
+    differences: list[Difference] = []
+    health: list[HealthFinding] = []  # of the candidate
+    notes: list[str] = []
+    capture_hint: str | None = None  # the setting that keeps the culprits' whole tensors
+
+
+class CompareOptions(BaseModel):
+    """What a project, or one request, can set for its comparisons."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    limits: dict[str, float] = {}  # rule to the row rel_l2 that those modules may reach
+    classes: dict[str, OperatorClass] = {}  # rule to operator class
+    module_map: dict[
+        str, str | list[str]
+    ] = {}  # candidate path to baseline path(s); * carries over

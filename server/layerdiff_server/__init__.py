@@ -1,0 +1,1 @@
+"""The API, storage, comparison and dashboard."""

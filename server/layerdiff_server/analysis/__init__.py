@@ -1,0 +1,1 @@
+"""Comparison as pure functions of frames: align, measure, blame, report. No database, no HTTP."""
