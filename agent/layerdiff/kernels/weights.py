@@ -1,0 +1,33 @@
+"""A weight's fingerprint: the summary of all its values as one flat row."""
+
+import numpy as np
+from torch import Tensor
+
+from layerdiff.kernels import torch_ops
+from layerdiff.kernels.tensors import isolated, plain
+from layerdiff_core.events import Fingerprint
+from layerdiff_core.rows import BUCKETS, ROW, Rows
+
+# A multiple of the bucket count, so that the buckets of the pieces add up.
+_PIECE = BUCKETS << 16
+
+
+def fingerprint(tensor: Tensor) -> Fingerprint:
+    """Summarize a weight or buffer. This waits for the device."""
+    with isolated():
+        pieces = _summarize_pieces(plain(tensor).reshape(-1))
+        dtype, shape = str(tensor.dtype).removeprefix("torch."), list(tensor.shape)
+    return Fingerprint(
+        dtype=dtype,
+        shape=shape,
+        hash=f"{int(pieces['hash'].sum(dtype=np.uint64)):016x}",
+        norm=float(np.linalg.norm(pieces["norm"].astype(np.float64))),
+        buckets=pieces["buckets"].sum(axis=0, dtype=np.float64).tolist(),
+        nonfinite=sum(int(pieces[kind].sum()) for kind in ("nan", "posinf", "neginf")),
+    )
+
+
+def _summarize_pieces(flat: Tensor) -> Rows:
+    starts = range(0, len(flat), _PIECE)
+    pieces = [torch_ops.summarize(flat[None, s : s + _PIECE].contiguous(), s) for s in starts]
+    return np.frombuffer(b"".join(piece.cpu().numpy().tobytes() for piece in pieces), ROW)
