@@ -1,0 +1,28 @@
+"""Lines on stderr. `warnings` would raise in a host run with -W error, and `logging` is the host's."""
+
+import contextlib
+import difflib
+import sys
+from collections.abc import Iterable
+
+_warned: set[str] = set()
+
+
+def notify(message: str) -> None:
+    # A daemon's stderr may be closed, full or None.
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        sys.stderr.write(f"layerdiff: {message}\n")
+        sys.stderr.flush()
+
+
+def warn_once(key: str, message: str) -> None:
+    if key not in _warned:
+        _warned.add(key)
+        notify(message)
+
+
+def closest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` is most likely a misspelling of."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.casefold()[:200], by_folded, n=1, cutoff=0.5)
+    return by_folded[matches[0]] if matches else None

@@ -1,0 +1,66 @@
+"""Values as people type them into shells, env files and YAML."""
+
+import re
+
+from layerdiff_core.errors import LayerdiffError
+
+_QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?(?:e\d{1,2})?)(?:([kmgt])i?)?b?")
+
+
+class SettingError(LayerdiffError, ValueError):
+    """Text that cannot be read as the kind of value asked for."""
+
+
+def clean(text: str) -> str:
+    """Without a byte order mark, outer white space or enclosing quotes."""
+    text = text.translate(_INVISIBLE).strip()
+    for _ in range(2):
+        if len(text) >= 2 and _QUOTES.get(text[0]) == text[-1] and text[-1] not in text[1:-1]:
+            text = text[1:-1].strip()
+    return text
+
+
+def clean_list(text: str) -> str:
+    """A list with its quotes dropped, single spaces and plain hyphens."""
+    text = re.sub("[\"'“”‘’]", " ", clean(text))
+    return " ".join(re.sub("[‐‑–—−]", "-", text).split())
+
+
+def as_switch(text: str) -> bool | None:
+    """True or False for a word that means on or off, and None for any other."""
+    word = clean(text).lower()
+    if word in ("1", "true", "yes", "on"):
+        return True
+    return False if word in ("0", "false", "no", "off", "none") else None
+
+
+def parse_flag(text: str) -> bool:
+    value = as_switch(text)
+    if value is None:
+        raise SettingError("Write 1, true, yes or on, or else 0, false, no or off.")
+    return value
+
+
+def parse_integer(text: str) -> int:
+    digits = re.sub(r"[_, ](?=\d{3}\b)|_", "", clean(text))
+    if not re.fullmatch(r"\+?\d{1,18}", digits):
+        raise SettingError("Write a whole number, 0 or more.")
+    return int(digits)
+
+
+def parse_size(text: str) -> int:
+    """Bytes. K, M, G and T are powers of 1024, with or without `B` or `iB`."""
+    match = _SIZE.fullmatch(re.sub(r"[\s_]|,(?=\d{3})", "", clean(text).lower()))
+    if not match:
+        raise SettingError("Write a size in bytes, such as 4096, 500MB or 2GiB.")
+    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}" if size >= 100 else f"{size:.3g} {unit}"
+        size /= 1024
+    return f"{size:.3g} TiB"
