@@ -1,0 +1,74 @@
+"""The state that all of the agent shares. Importing it needs neither torch nor NumPy."""
+
+import contextlib
+import os
+import sys
+import threading
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from layerdiff.capture.tape import Tape
+
+
+class ThreadState(threading.local):
+    # None outside a pass. False where nothing is captured: a pause, or a pass left unrecorded.
+    tape: "Tape | Literal[False] | None" = None
+    busy = False  # the agent is summarizing
+
+
+class StepClock:
+    """Counts forward passes from 0, whether a model begins them or the user does."""
+
+    def __init__(self) -> None:
+        self.automatic = True  # False: only `advance` counts
+        self.reset()
+
+    def reset(self) -> None:
+        self.lock = threading.Lock()
+        self.step = 0
+        self._begun = False
+        self._has_pass = False
+
+    def advance(self) -> None:
+        """Begin a step. Before anything has happened, that is step 0."""
+        with self.lock:
+            self.step += self._begun
+            self._begun, self._has_pass = True, False
+
+    def use(self) -> int:
+        """The step of something that happens now."""
+        self._begun = True
+        return self.step
+
+    def begin_pass(self) -> int:
+        """A model's pass begins a step, unless the user just began one for it."""
+        with self.lock:
+            self.step += self._has_pass and self.automatic
+            self._begun = self._has_pass = True
+            return self.step
+
+
+thread = ThreadState()
+clock = StepClock()
+_warned: set[str] = set()
+
+
+def tell(message: str) -> None:
+    """One line on stderr. Not `warnings`, which the host may have turned into errors."""
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # stderr is closed or missing
+        sys.stderr.write(f"layerdiff: {message}\n")
+        sys.stderr.flush()
+
+
+def warn_once(key: str, message: str) -> None:
+    if key not in _warned:
+        _warned.add(key)
+        tell(message)
+
+
+def _after_fork() -> None:
+    clock.lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,57 @@
+"""What the checks, the debugger and the engine adapters need of the recording in this process."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from layerdiff.capture import switches
+from layerdiff.capture.state import clock, thread, warn_once
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+    from layerdiff_core.events import Event
+
+__all__ = ["current_step", "emit", "flush", "is_capturing", "on_model", "paused", "warn_once"]
+
+
+def emit(event: "Event") -> None:
+    """Queue an event for the run. Unless layerdiff is enabled, do nothing."""
+    if switches.enabled():
+        from layerdiff.capture import writer
+
+        writer.current().add_event(event)
+
+
+def current_step() -> int:
+    return clock.step
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Capture nothing on this thread inside the block."""
+    outer, thread.tape = thread.tape, False
+    try:
+        yield
+    finally:
+        thread.tape = outer
+
+
+def is_capturing() -> bool:
+    """Whether the operators now running on this thread are the agent's, not the model's."""
+    return thread.busy
+
+
+def on_model(callback: "Callable[[Module], None]") -> None:
+    """Call back once for each root model, before its next pass."""
+    from layerdiff.capture import intercept, models
+
+    models.callbacks.append(callback)
+    intercept.install()
+
+
+def flush(timeout: float = 10.0) -> None:
+    """Spool everything recorded so far, and wait up to `timeout` seconds for the server."""
+    from layerdiff.capture import writer
+
+    writer.flush(timeout)
