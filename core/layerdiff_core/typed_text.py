@@ -28,6 +28,13 @@ def clean_list(text: str) -> str:
     return " ".join(re.sub("[‐‑–—−]", "-", text).split())
 
 
+def printable(text: str) -> str:
+    """With escapes in place of whatever could move a cursor, reorder text or break a line."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def as_switch(text: str) -> bool | None:
     """True or False for a word that means on or off, and None for any other."""
     word = clean(text).lower()

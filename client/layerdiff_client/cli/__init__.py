@@ -1,0 +1,111 @@
+"""The `layerdiff` command. A verb is a module with `configure(parser)` and `run(args) -> int`."""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from types import ModuleType
+
+from layerdiff_client.errors import ConfigurationError
+from layerdiff_client.extras import explain_missing_extra
+from layerdiff_core import __version__, settings
+from layerdiff_core.errors import LayerdiffError
+from layerdiff_core.notices import closest, notify
+
+ERROR = 2
+INTERRUPTED = 130
+
+# Only the chosen verb's module is imported, so no command pays for another's libraries.
+VERBS = {
+    "demo": ("layerdiff.demo.command", "find a planted fault in a real model"),
+    "serve": ("layerdiff_server.commands.serve", "start the server and the dashboard"),
+    "runs": (".runs", "list runs"),
+    "compare": (".compare", "compare two runs and name the modules at fault"),
+    "baseline": (".baseline", "set or show the project's baseline"),
+    "regressions": (".regressions", "list the runs that regress against the baseline"),
+    "health": (".health", "show NaN, Inf, zeros, headroom and failed checks in one run"),
+    "replay": ("layerdiff.replay.command", "run a recorded run's tokens through a reference model"),
+    "control": (".control", "turn recording on or off, or refilter it, in a live process"),
+    "tensors": (".tensors", "list or download a run's whole tensors"),
+    "project": (".project", "show or change the project's noise run, limits, classes and map"),
+    "upload": (".upload", "send what is spooled to LAYERDIFF_SERVER"),
+    "import": (".import_", "read another tool's dump folder, or an exported run"),
+    "export": (".export", "write a run to one file"),
+    "delete": (".delete", "delete runs"),
+    "doctor": (".doctor", "explain why nothing is being recorded"),
+    "token": ("layerdiff_server.commands.token", "create, list and revoke tokens"),
+    "prune": ("layerdiff_server.commands.prune", "delete old runs by age or total size"),
+    "worker": ("layerdiff_server.commands.worker", "run comparisons for a shared database"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # the locale may be ASCII, as over some SSH
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except (LayerdiffError, OSError) as error:
+        notify(str(error))
+    except Exception:
+        # Python's own exit code would be 1, which `compare` uses for a regression.
+        traceback.print_exc()
+        notify("This error is unexpected. Please report it with the traceback above.")
+    return ERROR
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv or argv[0] == "help":
+        argv = [*argv[1:2], "--help"]
+    verb = argv[0]
+    if verb.startswith("-"):
+        overview = _overview()
+        overview.parse_args([verb])  # exits for --help and --version
+        overview.error("the command comes first")
+    if verb not in VERBS:
+        guess = closest(verb, VERBS)
+        hint = f'Closest: "{guess}". ' if guess else ""
+        raise ConfigurationError(f'No command "{verb}". {hint}List them with `layerdiff --help`.')
+    if verb != "doctor":  # which lists them itself
+        settings.warn_unknown()
+    # Neither this process nor its children may record by themselves.
+    if verb != "doctor":
+        os.environ.pop("LAYERDIFF_ENABLE", None)
+    with explain_missing_extra(f"`layerdiff {verb}`"):
+        module = load_verb(verb)
+        code: int = module.run(verb_parser(verb, module).parse_args(argv[1:]))
+    return code
+
+
+def load_verb(verb: str) -> ModuleType:
+    return importlib.import_module(VERBS[verb][0], __name__)
+
+
+def verb_parser(verb: str, module: ModuleType) -> argparse.ArgumentParser:
+    summary = VERBS[verb][1]
+    parser = argparse.ArgumentParser(
+        prog=f"layerdiff {verb}",
+        description=f"{summary[0].upper()}{summary[1:]}.",
+        allow_abbrev=False,  # or every new flag could break a script
+    )
+    module.configure(parser)
+    return parser
+
+
+def _overview() -> argparse.ArgumentParser:
+    listing = "\n".join(f"  {verb:<13}{summary}" for verb, (_, summary) in VERBS.items())
+    parser = argparse.ArgumentParser(
+        prog="layerdiff",
+        usage="layerdiff COMMAND [options]",
+        description=f"Finds the layer at fault when a model's inference drifts.\n\n{listing}",
+        epilog="Record a run with: LAYERDIFF_ENABLE=1 LAYERDIFF_RUN=name python your_script.py\n"
+        "Commands use LAYERDIFF_SERVER, or the local store if it is unset.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"layerdiff {__version__}")
+    return parser
