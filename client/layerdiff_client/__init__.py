@@ -1,1 +1,36 @@
 """The REST client and the command line."""
+
+from typing import TYPE_CHECKING
+
+from layerdiff_client.errors import (
+    AuthenticationError,
+    ConfigurationError,
+    NotFoundError,
+    RefusedError,
+    ServerError,
+    UnreachableError,
+)
+from layerdiff_core.errors import LayerdiffError
+
+if TYPE_CHECKING:
+    from layerdiff_client.client import Client
+
+__all__ = [
+    "AuthenticationError",
+    "Client",
+    "ConfigurationError",
+    "LayerdiffError",
+    "NotFoundError",
+    "RefusedError",
+    "ServerError",
+    "UnreachableError",
+]
+
+
+def __getattr__(name: str) -> object:
+    # httpx and the report's models are most of the start-up time of `layerdiff --help`.
+    if name == "Client":
+        from layerdiff_client.client import Client
+
+        return Client
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,11 +6,19 @@ from contextlib import contextmanager
 from layerdiff_client.errors import ConfigurationError
 
 _EXTRAS = {
-    "server": ("alembic", "fastapi", "plotly", "prometheus_client", "sqlalchemy", "starlette", "uvicorn"),
+    "server": (
+        "alembic",
+        "fastapi",
+        "plotly",
+        "prometheus_client",
+        "sqlalchemy",
+        "starlette",
+        "uvicorn",
+    ),
     "postgres": ("psycopg",),
     "s3": ("boto3", "botocore"),
     "demo": ("torch", "transformers"),
-}  # fmt: skip
+}
 
 
 @contextmanager

@@ -81,6 +81,7 @@ SETTINGS = {
     "QUEUE_BYTES": Setting(parse_size, "256MiB"),
     "PASS_TOKENS": Setting(parse_integer, "512"),
     "THIN": Setting(parse_flag, "on"),
+    "COMPILED": Setting(parse_flag, "on"),
     "KERNEL": Setting(str, "auto"),
     "SHADOW": Setting(_switch_or_rules),
     "SHADOW_MODE": Setting(str),

@@ -1,0 +1,70 @@
+"""The flags and the output that verbs share."""
+
+import argparse
+import json
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+
+from pydantic import BaseModel
+
+from layerdiff_client.client import Client
+from layerdiff_core.render.terminal import table, wrapped
+from layerdiff_core.typed_text import printable
+
+
+def add_project(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--project", metavar="NAME", help="default: LAYERDIFF_PROJECT")
+
+
+def add_json(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
+
+
+def open_client(args: argparse.Namespace) -> Client:
+    return Client(project=getattr(args, "project", None))
+
+
+def write(text: str) -> None:
+    """To standard output. A reader that leaves early, such as `head`, is no error."""
+    try:
+        sys.stdout.write(text)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def emit(line: str = "") -> None:
+    """One line, which may hold names from users."""
+    write(printable(line) + "\n")
+
+
+def emit_paragraph(text: str, indent: int = 0) -> None:
+    write("\n".join(wrapped(text, terminal_width(), " " * indent, " " * indent)) + "\n")
+
+
+def emit_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    write("\n".join(table(header, rows)) + "\n")
+
+
+def emit_json(value: object) -> None:
+    write(to_json(value))
+
+
+def to_json(value: object) -> str:
+    """Strict JSON in ASCII, which no locale or terminal can misread."""
+
+    def plain(model: BaseModel) -> object:
+        return json.loads(model.model_dump_json())
+
+    return json.dumps(value, default=plain, indent=2, allow_nan=False) + "\n"
+
+
+def terminal_width() -> int:
+    return max(40, min(shutil.get_terminal_size((100, 24)).columns, 120))
+
+
+def wants_color() -> bool:
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return sys.stdout.isatty() and not plain

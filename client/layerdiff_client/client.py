@@ -1,0 +1,183 @@
+"""The typed client."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
+from itertools import islice
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from layerdiff_client.errors import RefusedError, ServerError
+from layerdiff_client.files import replacing
+from layerdiff_client.rest import PAGE_SIZE, Rest, run_path
+from layerdiff_core import api, settings
+from layerdiff_core.codec import decode_frame
+from layerdiff_core.frame import Frame
+from layerdiff_core.report import CompareOptions, HealthFinding, Report, RunRef
+
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+class Client:
+    """Talks to `server`, or LAYERDIFF_SERVER, or else the local store. Runs go by name or id.
+
+    `rest` reaches the routes that have no method here.
+    """
+
+    def __init__(
+        self,
+        server: str | None = None,
+        *,
+        token: str | None = None,
+        project: str | None = None,
+        timeout: float = 300,
+    ) -> None:
+        self.rest = Rest(
+            settings.text("SERVER") if server is None else server,
+            token or settings.token(),
+            project or settings.given("PROJECT"),
+            timeout,
+        )
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.rest.close()
+
+    def runs(
+        self, *, search: str | None = None, tags: Sequence[str] = (), limit: int | None = None
+    ) -> list[api.Run]:
+        """Newest first."""
+        found = self.rest.items(api.Page[api.Run], "/runs", search=search, tag=list(tags))
+        return list(islice(found, limit))
+
+    def run(self, run: str) -> api.Run:
+        return self.rest.call(api.Run, "GET", run_path(run))
+
+    def delete(self, run: str) -> None:
+        self.rest.read("DELETE", run_path(run))
+
+    def baseline(self) -> RunRef | None:
+        return self.rest.call(api.Baseline, "GET", "/baseline").run
+
+    def set_baseline(self, run: str | None) -> RunRef | None:
+        """None leaves the project with no baseline."""
+        if run is None:
+            self.rest.read("DELETE", "/baseline")
+            return None
+        change = request_body(api.BaselineChange, run=run)
+        return self.rest.call(api.Baseline, "PUT", "/baseline", change).run
+
+    def compare(
+        self,
+        baseline: str | None,
+        candidate: str,
+        *,
+        noise: str | None = None,
+        options: CompareOptions | None = None,
+        progress: Callable[[float], None] | None = None,
+    ) -> Report:
+        """Waits for the report. What is None comes from the project; `noise=""` means none."""
+        request = request_body(
+            api.ComparisonRequest,
+            baseline=baseline,
+            candidate=candidate,
+            noise=noise,
+            options=options,
+        )
+        job = self.rest.call(api.ComparisonJob, "POST", "/comparisons", request)
+        pause = 0.02
+        while job.state in ("queued", "running"):
+            if progress:
+                progress(job.progress)
+            time.sleep(pause)
+            pause = min(1.3 * pause, 0.5)
+            job = self.rest.call(api.ComparisonJob, "GET", f"/comparisons/{job.id}")
+        if job.state == "failed":
+            raise ServerError(job.error or "The comparison failed. The server's log says why.")
+        return self.rest.call(Report, "GET", f"/comparisons/{job.id}/report")
+
+    def regressions(
+        self,
+        *,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        tags: Sequence[str] = (),
+        module: str | None = None,
+    ) -> api.Regressions:
+        """All pages as one. An empty list is a pass only if none are pending or inconclusive."""
+
+        def page(offset: int) -> api.Regressions:
+            return self.rest.call(
+                api.Regressions,
+                "GET",
+                "/regressions",
+                since=since and since.astimezone().isoformat(),
+                until=until and until.astimezone().isoformat(),
+                tag=list(tags),
+                module=module,
+                limit=PAGE_SIZE,
+                offset=offset,
+            )
+
+        result = page(0)
+        while len(result.items) < result.total and (more := page(len(result.items)).items):
+            result.items += more
+        return result
+
+    def health(self, run: str) -> list[HealthFinding]:
+        return list(self.rest.items(api.Page[HealthFinding], f"{run_path(run)}/health"))
+
+    def checks(self, run: str, *, status: api.CheckStatus | None = None) -> list[api.CheckResult]:
+        path = f"{run_path(run)}/checks"
+        return list(self.rest.items(api.Page[api.CheckResult], path, status=status))
+
+    def metrics(self, run: str, *, name: str | None = None) -> list[api.MetricValue]:
+        """What the run's analysis hooks returned."""
+        path = f"{run_path(run)}/metrics"
+        return list(self.rest.items(api.Page[api.MetricValue], path, name=name))
+
+    def control(self, run: str, **changes: bool | str | None) -> api.Control:
+        """Change a live run's overrides, and return them all. None removes an override."""
+        path = f"{run_path(run)}/control"
+        if not changes:
+            return self.rest.call(api.Control, "GET", path)
+        return self.rest.call(api.Control, "PUT", path, request_body(api.ControlChange, **changes))
+
+    def tensors(self, run: str, *, module: str | None = None) -> list[api.WholeTensor]:
+        path = f"{run_path(run)}/tensors"
+        return list(self.rest.items(api.Page[api.WholeTensor], path, module=module))
+
+    def download_tensor(self, run: str, tensor_id: str, path: str | os.PathLike[str]) -> None:
+        """Write one of `tensors(run)` as a safetensors file."""
+        self._download(f"{run_path(run)}/tensors/{tensor_id}", path)
+
+    def export(self, run: str, path: str | os.PathLike[str]) -> None:
+        self._download(f"{run_path(run)}/export", path)
+
+    def frames(self, run: str) -> Iterator[Frame]:
+        """Everything that the run recorded, each stream in order."""
+        path = f"{run_path(self.run(run).id)}/frames"  # a name could move to a newer run meanwhile
+        entries = self.rest.items(api.Page[api.FrameEntry], path)
+        for stream, seq in sorted({(entry.stream, entry.seq) for entry in entries}):
+            yield decode_frame(self.rest.read("GET", f"{path}/{stream}/{seq}"))
+
+    def _download(self, route: str, path: str | os.PathLike[str]) -> None:
+        with self.rest.stream("GET", route) as response, replacing(path) as file:
+            file.writelines(response.iter_bytes())
+
+
+def request_body(model: type[_Model], **values: Any) -> _Model:
+    """Refuses what the server would refuse, with the same exception."""
+    try:
+        return model(**values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place, value = first["loc"][0], repr(first["input"])[:100]
+        raise RefusedError(f"{value} is not valid as {place}: {first['msg']}.", 422) from None

@@ -1,0 +1,31 @@
+"""Writing a file that the user named."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from layerdiff_core.errors import LayerdiffError
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """The file appears whole or not at all, and an older one survives a failure."""
+    target = Path(path)
+    if target.is_dir():
+        raise LayerdiffError(f"{target} is a folder. Name a file to write.")
+    if target.exists() and not target.is_file():  # such as /dev/stdout
+        with target.open("wb") as device:
+            yield device
+        return
+    target = target.resolve()  # write through a symbolic link
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)

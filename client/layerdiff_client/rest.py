@@ -1,0 +1,141 @@
+"""Requests to a server or to the local store, with retries and typed errors."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from layerdiff_client import connection
+from layerdiff_client.errors import (
+    AuthenticationError,
+    NotFoundError,
+    RefusedError,
+    ServerError,
+    UnreachableError,
+)
+from layerdiff_client.extras import explain_missing_extra
+from layerdiff_core.api import Page
+
+PAGE_SIZE = 1000
+_ATTEMPTS = 5
+_LONGEST_PAUSE = 30.0
+_PASSING = (429, 502, 503, 504)
+
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+class Rest:
+    """Paths are relative to /api/v1. Keyword arguments are query parameters, left out if None."""
+
+    def __init__(
+        self, server: str | None, token: str | None, project: str | None, timeout: float
+    ) -> None:
+        self.project = project
+        self._token = token
+        if server:
+            url = connection.server_url(server)
+            self.server: str | None = connection.shown(url)
+            self._headers = connection.authorization(token)
+            self._http = connection.open_http(url, httpx.Timeout(timeout, connect=min(timeout, 10)))
+            return
+        self.server, self._headers = None, {}
+        with explain_missing_extra("The local store", " Or set LAYERDIFF_SERVER to use a server."):
+            from layerdiff_server.local import local_client
+
+            self._http = local_client()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def call(
+        self, result: type[_Model], method: str, path: str, body: Any = None, /, **query: Any
+    ) -> _Model:
+        data = self.read(method, path, body, **query)
+        try:
+            return result.model_validate_json(data)
+        except ValidationError:
+            raise ServerError(
+                f"The answer from {self.server or 'the local store'} is not one that this "
+                "layerdiff understands. Check LAYERDIFF_SERVER, and that the versions match."
+            ) from None
+
+    def items(self, page: type[Page[_Model]], path: str, /, **query: Any) -> Iterator[_Model]:
+        offset = 0
+        while True:
+            part = self.call(page, "GET", path, limit=PAGE_SIZE, offset=offset, **query)
+            yield from part.items
+            offset += len(part.items)
+            if not part.items or offset >= part.total:
+                return
+
+    def read(self, method: str, path: str, body: Any = None, /, **query: Any) -> bytes:
+        with self.stream(method, path, body, **query) as response:
+            return response.read()
+
+    @contextmanager
+    def stream(
+        self, method: str, path: str, body: Any = None, /, **query: Any
+    ) -> Iterator[httpx.Response]:
+        """`body` is a model, bytes, or a function that gives the body's chunks for each attempt."""
+        query = {"project": self.project, **query}
+        query = {key: value for key, value in query.items() if value is not None}
+        try:
+            with closing(self._send(method, path, body, query)) as response:
+                if not response.is_success:
+                    response.read()
+                    raise self._error(response)
+                yield response
+        except httpx.HTTPError as error:
+            cause = f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+            raise UnreachableError(
+                f"No answer from {self.server or 'the local store'} ({cause}). "
+                "Check LAYERDIFF_SERVER, and that `layerdiff serve` is running there."
+            ) from None
+
+    def _send(self, method: str, path: str, body: Any, query: dict[str, Any]) -> httpx.Response:
+        media_type = "application/octet-stream"
+        if isinstance(body, BaseModel):
+            media_type, body = "application/json", body.model_dump_json(exclude_unset=True).encode()
+        headers = self._headers if body is None else {**self._headers, "Content-Type": media_type}
+        attempt = 0
+        while True:
+            attempt += 1
+            content = body() if callable(body) else body
+            request = self._http.build_request(
+                method, connection.API + path, params=query, content=content, headers=headers
+            )
+            response = self._http.send(request, stream=True)
+            pause = connection.retry_after(response) or 0.1 * 2**attempt
+            if response.status_code not in _PASSING or attempt == _ATTEMPTS:
+                return response
+            if pause > _LONGEST_PAUSE:
+                return response
+            response.close()
+            time.sleep(pause)
+
+    def _error(self, response: httpx.Response) -> ServerError:
+        status, reason = response.status_code, connection.detail(response, self._token)
+        if status in (401, 403):
+            fix = "Check LAYERDIFF_TOKEN." if self._token else "Set LAYERDIFF_TOKEN."
+            return AuthenticationError(
+                reason if "LAYERDIFF_TOKEN" in reason else f"{reason} {fix}", status
+            )
+        ours = "json" in response.headers.get("Content-Type", "") and reason != "Not Found"
+        if response.is_server_error or status in (408, 429):
+            return ServerError(reason, status)
+        if not ours and status != 413:
+            return ServerError(
+                f"{self.server} answered {status} to {response.request.url.path}. Check that "
+                "LAYERDIFF_SERVER is the server's full address, with its scheme and path prefix.",
+                status,
+            )
+        return (NotFoundError if status == 404 else RefusedError)(reason, status)
+
+
+def run_path(run: str) -> str:
+    # A name such as ".." must not be read as part of the path.
+    return "/runs/" + quote(run, safe="", errors="replace").replace(".", "%2E")

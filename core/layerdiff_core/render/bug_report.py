@@ -1,0 +1,57 @@
+"""Markdown to paste into an issue."""
+
+import re
+
+from layerdiff_core import __version__
+from layerdiff_core.render.outline import Block, Command, Item, Table, sections, verdict_words
+from layerdiff_core.report import Report
+from layerdiff_core.typed_text import printable
+
+LAYERS = 20
+
+# An underscore inside a word is plain text, and module paths are full of them.
+_MARKUP = re.compile(r"[\\`*\[\]|~#$!]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)]")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203;"})
+
+
+def markdown(report: Report, *, layers: int | None = LAYERS) -> str:
+    runs = {"Baseline": report.baseline, "Candidate": report.candidate, "Noise run": report.noise}
+    parts = [
+        f"## layerdiff: {verdict_words(report)}",
+        _escaped(report.summary),
+        "\n".join(
+            f"- {role}: {_escaped(run.name)} (project {_escaped(run.project)}, id {_escaped(run.id)})"
+            for role, run in runs.items()
+            if run
+        ),
+    ]
+    for section in sections(report, layers):
+        parts.append(f"### {section.title}")
+        previous: Block = ""
+        for block in section.blocks:
+            if isinstance(block, Item) and isinstance(previous, Item):
+                parts[-1] += "\n" + _block(block)
+            else:
+                parts.append(_block(block))
+            previous = block
+    return "\n\n".join([*parts, f"Written by layerdiff {__version__}."]) + "\n"
+
+
+def _block(block: Block) -> str:
+    if isinstance(block, Table):
+        rows = [block.header, ["---"] * len(block.header)]
+        rows += [[_escaped(cell) for cell in row] for row in block.rows]
+        return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    if isinstance(block, Command):
+        line = printable(block.line)
+        fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", line))])
+        return f"{fence}\n{line}\n{fence}"
+    if isinstance(block, Item):
+        subject = f"**{_escaped(block.subject)}**: " if block.subject else ""
+        return f"- {subject}{_escaped(block.text)}"
+    return _escaped(block)
+
+
+def _escaped(words: str) -> str:
+    """Text that makes no link, image, tag or mention."""
+    return _MARKUP.sub(r"\\\g<0>", printable(words).strip()).translate(_ENTITIES)

@@ -1,0 +1,64 @@
+"""Numbers as people read them, each marked as exact, an estimate or a bound."""
+
+import math
+from collections.abc import Mapping
+
+from layerdiff_core.report import Layer, Precision
+
+LEGEND = "~ marks an estimate from row sketches and >= a lower bound. Other numbers are exact."
+METRIC_NAMES = {
+    "snr_db": "SNR",
+    "angle_deg": "angle",
+    "ipd": "IPD",
+    "kl": "KL",
+    "js": "JS",
+    "topk": "top-k",
+}
+
+_LOWER_BOUNDS = ("kl", "js", "max_abs_lower")
+_SHARES = ("rel_l2", "median_row_rel_l2", "worst_row_rel_l2", "noise_rel_l2")
+
+
+def precision_of(metric: str, precision: Mapping[str, Precision]) -> Precision:
+    """A number whose precision is not stated is never shown as exact."""
+    family = "rel_l2" if metric in _SHARES else metric.removesuffix("_mean").removesuffix("_max")
+    return precision.get(metric) or precision.get(family) or "estimate"
+
+
+def layer_value(layer: Layer, metric: str) -> str:
+    precision = "exact" if layer.identical else precision_of(metric, layer.precision)
+    return marked(metric, getattr(layer, metric, None), precision)
+
+
+def marked(metric: str, value: float | None, precision: Precision) -> str:
+    if value is None or not math.isfinite(value):
+        return "-"
+    number = _number(metric, value)
+    if precision == "bound":
+        return f">={number}" if metric.startswith(_LOWER_BOUNDS) else f"{number} (bound)"
+    return f"~{number}" if precision == "estimate" else number
+
+
+def percent(share: float) -> str:
+    if share < 1 and f"{100 * share:.3g}" == "100":
+        return f"{math.floor(share * 1e5) / 1e3}%"  # almost all must not read as all
+    return f"{_three_digits(100 * share)}%"
+
+
+def counted(count: int, noun: str) -> str:
+    plural = "" if count == 1 else "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}{plural}"
+
+
+def _number(metric: str, value: float) -> str:
+    if metric in _SHARES or metric.startswith("top"):
+        return percent(value)
+    if metric == "cosine":
+        return f"{value:.6f}"
+    if metric == "snr_db":
+        return f"{value:.1f} dB"
+    return _three_digits(value) + {"angle_deg": " deg", "gain": "x"}.get(metric, "")
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"

@@ -1,0 +1,220 @@
+"""What a report says to people, and in what order. Text and Markdown only lay it out."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from pydantic import JsonValue
+
+from layerdiff_core.render import numbers
+from layerdiff_core.render.numbers import counted, layer_value, marked, precision_of
+from layerdiff_core.report import Coverage, Layer, OutputEffect, Report, Split
+
+_LISTED = 12  # entries of a long list; the JSON report has them all
+_NAMED = 5  # modules in one sentence
+
+
+class Item(NamedTuple):
+    subject: str  # a name from the user's model, or ""
+    text: str
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+
+
+class Command(NamedTuple):
+    line: str
+
+
+Block = str | Item | Table | Command
+
+
+class Section(NamedTuple):
+    title: str
+    blocks: list[Block]
+
+
+def verdict_words(report: Report) -> str:
+    return report.verdict.replace("_", " ")
+
+
+def sections(report: Report, layers: int | None) -> list[Section]:
+    """`layers` is the most rows in the table of layers. None lists everything, everywhere."""
+    most = None if layers is None else _LISTED
+    every = [
+        Section("At fault", _findings(report)),
+        Section("Effect on the output", _output(report.output)),
+        Section("Coverage", list(_coverage(report.coverage, most))),
+        Section("Differences between the runs", _differences(report, most)),
+        Section("Health of the candidate", _health(report, most)),
+        Section("Layers", _layers(report, layers)),
+        Section("Notes", [Item("", note) for note in report.notes]),
+        Section("Next", _next_step(report)),
+    ]
+    return [section for section in every if section.blocks]
+
+
+def _findings(report: Report) -> list[Block]:
+    if report.findings:
+        return [Item(_module(each.title), each.explanation) for each in report.findings]
+    return [Item(_module(each.module), each.explanation) for each in report.culprits]
+
+
+def _output(output: OutputEffect | None) -> list[Block]:
+    if output is None:
+        return []
+
+    def value(metric: str) -> str:
+        return marked(metric, getattr(output, metric), precision_of(metric, output.precision))
+
+    # The top entries are stored as they are, so their agreement is counted and not estimated.
+    top1 = marked("top1", output.top1_agreement, output.precision.get("top1_agreement", "exact"))
+    topk = marked("topk", output.topk_overlap, output.precision.get("topk_overlap", "exact"))
+    return [
+        f"The top token agrees at {top1} of {counted(output.tokens, 'position')}, and the top-k "
+        f"overlap is {topk}.",
+        f"KL in nats: mean {value('kl_mean')}, max {value('kl_max')}. JS: mean {value('js_mean')}.",
+    ]
+
+
+def _coverage(coverage: Coverage, most: int | None) -> Iterator[Block]:
+    yield (
+        f"Compared {counted(coverage.tokens_compared, 'token')} in "
+        f"{counted(coverage.modules_compared, 'module')}."
+    )
+    for count, noun, fate in (
+        (coverage.tokens_baseline_only, "token", "in the baseline only"),
+        (coverage.tokens_candidate_only, "token", "in the candidate only"),
+        (coverage.tokens_thinned, "token", "left out by thinning"),
+        (coverage.frames_lost, "frame", "lost"),
+    ):
+        if count:
+            yield Item("", f"{counted(count, noun)} {fate}.")
+    for modules, fate in (
+        (coverage.modules_baseline_only, "in the baseline only"),
+        (coverage.modules_candidate_only, "in the candidate only"),
+        (coverage.modules_unmapped, "whose rows could not be paired"),
+    ):
+        if modules:
+            names = [_module(name) for name in modules[: most and _NAMED]]
+            more = f" and {len(modules) - len(names):,} more" if len(names) < len(modules) else ""
+            yield Item("", f"{counted(len(modules), 'module')} {fate}: {', '.join(names)}{more}.")
+    yield from (Item("", f"Lost: {loss}") for loss in coverage.losses)
+    yield from (Item("", f"Not seen: {unseen}") for unseen in coverage.unseen)
+    yield from _capped([Item("", _split(split)) for split in coverage.splits], most and _NAMED)
+
+
+def _split(split: Split) -> str:
+    tie = {True: " It was a near tie", False: " It was not a near tie", None: ""}[split.near_tie]
+    if tie:
+        tie += "." if split.margin is None else f" (logit margin {split.margin:.3g})."
+    return (
+        f"The tokens part ways at position {split.position}: id {split.baseline_token} in the "
+        f"baseline, {split.candidate_token} in the candidate.{tie}"
+    )
+
+
+def _differences(report: Report, most: int | None) -> list[Block]:
+    blocks: list[Block] = []
+    for kind in ("environment", "config", "weight"):
+        items = [
+            Item(
+                "",
+                f"{kind} {each.key}: {_value(each.baseline)} -> {_value(each.candidate)}"
+                + (f" ({each.note})" if each.note else ""),
+            )
+            for each in report.differences
+            if each.kind == kind
+        ]
+        blocks += _capped(items, most and (_NAMED if kind == "weight" else most))
+    return blocks
+
+
+def _health(report: Report, most: int | None) -> list[Block]:
+    order = ("error", "warning", "info")
+    findings = sorted(report.health, key=lambda each: order.index(each.severity))
+    items = [Item(_module(each.module), f"{each.severity}: {each.message}") for each in findings]
+    return _capped(items, most)
+
+
+def _layers(report: Report, limit: int | None) -> list[Block]:
+    culprits = {culprit.module for culprit in report.culprits}
+    shown = report.layers if limit is None else _layers_that_matter(report.layers, culprits, limit)
+    if not shown:
+        return []
+    header = ["module", "rel L2", "worst row", "gain", "SNR", "grade", "note"]
+    rows = [
+        [
+            _module(layer.module),
+            *(layer_value(layer, m) for m in ("rel_l2", "worst_row_rel_l2", "gain", "snr_db")),
+            _grade(layer),
+            _remark(layer, culprits),
+        ]
+        for layer in shown
+    ]
+    same = sum(layer.identical for layer in report.layers)
+    return [
+        f"{len(shown):,} of {counted(len(report.layers), 'module')}, in order of completion. "
+        f"Bit-identical: {same:,}.",
+        Table(header, rows),
+        "Gain is a module's error over what its inputs and rounding explain. A grade rates the "
+        "size of the error, inherited or not. " + numbers.LEGEND,
+    ]
+
+
+def _layers_that_matter(layers: list[Layer], culprits: set[str], limit: int) -> list[Layer]:
+    """The culprits, where the error starts and ends, and the modules that add the most."""
+    differing = [i for i, layer in enumerate(layers) if not layer.identical]
+    at_fault = [i for i, layer in enumerate(layers) if layer.module in culprits]
+    broken = [i for i in differing if layers[i].nonfinite_rows or layers[i].zero_rows]
+    by_gain = sorted(differing, key=lambda i: (-(layers[i].gain or 0), -(layers[i].rel_l2 or 0)))
+    ends = differing[:1] + differing[-1:]
+    ranked = dict.fromkeys([*at_fault[:1], *ends, *broken[:1], *at_fault, *by_gain])
+    return [layers[i] for i in sorted(list(ranked)[:limit])]
+
+
+def _grade(layer: Layer) -> str:
+    if layer.grade is None or layer.identical:
+        return "-"
+    if layer.headline == "snr_db":
+        return layer.grade
+    name = numbers.METRIC_NAMES.get(layer.headline, layer.headline)
+    return f"{layer.grade}, {name} {layer_value(layer, layer.headline)}"
+
+
+def _remark(layer: Layer, culprits: set[str]) -> str:
+    remarks = [
+        (layer.module in culprits, "AT FAULT"),
+        (layer.identical, "identical"),
+        (layer.nonfinite_rows, f"NaN or Inf in {counted(layer.nonfinite_rows, 'row')}"),
+        (layer.zero_rows, counted(layer.zero_rows, "zero row")),
+    ]
+    return ", ".join(words for applies, words in remarks if applies)
+
+
+def _next_step(report: Report) -> list[Block]:
+    if not report.capture_hint:
+        return []
+    return [
+        "For exact metrics and the tensors themselves, record both runs again with:",
+        Command(report.capture_hint),
+    ]
+
+
+def _capped(items: Sequence[Item], most: int | None) -> list[Block]:
+    if most is None or len(items) <= most + 1:
+        return list(items)
+    return [*items[:most], Item("", f"and {len(items) - most:,} more, listed in the JSON report")]
+
+
+def _module(path: str) -> str:
+    return path or "(root)"
+
+
+def _value(value: JsonValue) -> str:
+    if value is None:
+        return "(none)"
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 120 else text[:117] + "..."
