@@ -19,7 +19,7 @@ def get_tensor_info(value: object) -> str:
         short.maxstring = short.maxother = 200
         return f"type={type(value)} value={short.repr(value)}"
     strided = value.layout == torch.strided and not value.is_nested
-    fields = {
+    fields: dict[str, object] = {
         "type": type(value),
         "shape": "nested" if value.is_nested else value.shape,
         "dtype": value.dtype,
