@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -50,6 +50,11 @@ class Rest:
 
     def close(self) -> None:
         self._http.close()
+
+    def check_can_ingest(self) -> None:
+        """Raises unless the server is there and takes frames with this token. Stores nothing."""
+        with suppress(RefusedError):  # an empty frame is refused only once the token has passed
+            self.read("POST", "/frames", b"", project=None)
 
     def call(
         self, result: type[_Model], method: str, path: str, body: Any = None, /, **query: Any

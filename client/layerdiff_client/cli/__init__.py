@@ -71,10 +71,9 @@ def _dispatch(argv: list[str]) -> int:
         guess = closest(verb, VERBS)
         hint = f'Closest: "{guess}". ' if guess else ""
         raise ConfigurationError(f'No command "{verb}". {hint}List them with `layerdiff --help`.')
-    if verb != "doctor":  # which lists them itself
+    if verb != "doctor":  # which examines the environment as it is
         settings.warn_unknown()
-    # Neither this process nor its children may record by themselves.
-    if verb != "doctor":
+        # Neither this process nor its children may record by themselves.
         os.environ.pop("LAYERDIFF_ENABLE", None)
     with explain_missing_extra(f"`layerdiff {verb}`"):
         module = load_verb(verb)

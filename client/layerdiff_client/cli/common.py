@@ -5,13 +5,16 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from pydantic import BaseModel
 
 from layerdiff_client.client import Client
 from layerdiff_core.render.terminal import table, wrapped
-from layerdiff_core.typed_text import printable
+from layerdiff_core.typed_text import SettingError, printable
+
+_Value = TypeVar("_Value")
 
 
 def add_project(parser: argparse.ArgumentParser) -> None:
@@ -26,10 +29,25 @@ def open_client(args: argparse.Namespace) -> Client:
     return Client(project=getattr(args, "project", None))
 
 
-def write(text: str) -> None:
+def argument(parse: Callable[[str], _Value]) -> Callable[[str], _Value]:
+    """An argparse type that keeps our error's message."""
+
+    def checked(text: str) -> _Value:
+        try:
+            return parse(text)
+        except SettingError as error:
+            raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
+
+    return checked
+
+
+def write(text: str, *, utf8: bool = False) -> None:
     """To standard output. A reader that leaves early, such as `head`, is no error."""
     try:
-        sys.stdout.write(text)
+        if utf8 and hasattr(sys.stdout, "buffer"):  # a file format, whatever the locale
+            sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
+        else:
+            sys.stdout.write(text)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -20,7 +20,7 @@ def markdown(report: Report, *, layers: int | None = LAYERS) -> str:
         f"## layerdiff: {verdict_words(report)}",
         _escaped(report.summary),
         "\n".join(
-            f"- {role}: {_escaped(run.name)} (project {_escaped(run.project)}, id {_escaped(run.id)})"
+            "- " + _escaped(f"{role}: {run.name} (project {run.project}, id {run.id})")
             for role, run in runs.items()
             if run
         ),

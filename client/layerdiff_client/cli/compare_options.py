@@ -1,0 +1,89 @@
+"""The flags for limits, classes and the module map, which `compare` and `project` share."""
+
+import argparse
+import math
+from pathlib import Path
+from typing import cast, get_args
+
+from layerdiff_core.lenient_json import read_object
+
+from layerdiff_client.cli import common
+from layerdiff_core.report import CompareOptions, OperatorClass
+from layerdiff_core.rules import Rules
+from layerdiff_core.typed_text import SettingError, clean
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--limit",
+        action="append",
+        default=[],
+        type=common.argument(_limit),
+        metavar="RULE=ERROR",
+        help="the row error that those modules may reach, such as '*.mlp=0.05' or '*.mlp=5%%'",
+    )
+    parser.add_argument(
+        "--class",
+        action="append",
+        default=[],
+        type=common.argument(_operator_class),
+        dest="classes",
+        metavar="RULE=CLASS",
+        help="grade those modules as operator class A, B, C or D",
+    )
+    parser.add_argument(
+        "--map",
+        type=Path,
+        metavar="FILE",
+        help="a JSON object from the candidate's module paths to the baseline's",
+    )
+
+
+def are_given(args: argparse.Namespace) -> bool:
+    return bool(args.limit or args.classes or args.map)
+
+
+def laid_over(options: CompareOptions, args: argparse.Namespace) -> CompareOptions:
+    return CompareOptions(
+        limits={**options.limits, **dict(args.limit)},
+        classes={**options.classes, **dict(args.classes)},
+        module_map={**options.module_map, **(read_map(args.map) if args.map else {})},
+    )
+
+
+def read_map(path: Path) -> dict[str, str | list[str]]:
+    entries: dict[str, str | list[str]] = {}
+    for key, value in read_object(path).items():
+        parts = value if isinstance(value, list) else [value]
+        if not parts or not all(isinstance(part, str) for part in parts):
+            raise SettingError(
+                f"{path}: {key[:100]!r} must map to a module path or a list of them, as in "
+                '{"*.qkv_proj": ["*.q_proj", "*.k_proj", "*.v_proj"]}.'
+            )
+        entries[clean(key)] = [*map(clean, parts)] if isinstance(value, list) else clean(value)
+    return entries
+
+
+def _rule_and_value(text: str, example: str) -> tuple[str, str]:
+    rule, _, value = clean(text).rpartition("=")
+    if not Rules.parse(rule):
+        raise SettingError(f"Write a rule, = and a value, such as {example}.")
+    return clean(rule), clean(value)
+
+
+def _limit(text: str) -> tuple[str, float]:
+    rule, value = _rule_and_value(text, "*.mlp=0.05")
+    try:
+        number = float(value.removesuffix("%")) / (100 if value.endswith("%") else 1)
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise SettingError("Write the limit as a relative error, such as 0.05 or 5%.")
+    return rule, number
+
+
+def _operator_class(text: str) -> tuple[str, OperatorClass]:
+    rule, value = _rule_and_value(text, "*.router=A")
+    if value.upper() not in get_args(OperatorClass):
+        raise SettingError("The class is A, B, C or D.")
+    return rule, cast(OperatorClass, value.upper())

@@ -1,0 +1,77 @@
+"""`layerdiff regressions`"""
+
+import argparse
+import re
+from datetime import datetime, timedelta, timezone
+
+from layerdiff_client.cli import common
+from layerdiff_client.cli.runs import local_time
+from layerdiff_core import api
+from layerdiff_core.typed_text import SettingError, clean
+
+_SECONDS = {"m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_NAMED = 3  # culprits and checks of each run
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Exits 1 if a run regresses, or else 3 if one is pending or inconclusive or none was "
+        "compared, and 0 if all passed."
+    )
+    for flag in ("--since", "--until"):
+        parser.add_argument(
+            flag,
+            type=common.argument(_moment),
+            metavar="TIME",
+            help="an ISO date or time, or an age such as 90m, 12h or 7d",
+        )
+    parser.add_argument("--tag", action="append", default=[], help="only runs with this tag")
+    parser.add_argument("--module", metavar="RULES", help="only runs with such a culprit")
+    common.add_project(parser)
+    common.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    with common.open_client(args) as client:
+        found = client.regressions(
+            since=args.since, until=args.until, tags=args.tag, module=args.module
+        )
+    if args.json:
+        common.emit_json(found)
+    else:
+        _show(found)
+    if found.items:
+        return 1
+    return 3 if found.pending or found.inconclusive or not found.passed else 0
+
+
+def _show(found: api.Regressions) -> None:
+    for item in found.items:
+        common.emit(f"{item.run} ({item.run_id[:8]}, {local_time(item.started_at)})")
+        common.emit_paragraph(item.summary, indent=2)
+        lines = [f"{each.module or '(root)'}: {each.explanation}" for each in item.culprits]
+        lines += [f"{c.module} failed {c.check}: {c.message}" for c in item.failed_checks]
+        for line in lines[:_NAMED]:
+            common.emit_paragraph(line, indent=4)
+        if len(lines) > _NAMED:
+            common.emit(f"    and {len(lines) - _NAMED} more")
+        common.emit()
+    common.emit(
+        f"Regressions: {found.total}. Passed: {found.passed}. Pending: {found.pending}. "
+        f"Inconclusive: {found.inconclusive}."
+    )
+    if found.baseline:
+        common.emit(f'The baseline is "{found.baseline.name}" ({found.baseline.id[:8]}).')
+    else:
+        common.emit("The project has no baseline. Set one with `layerdiff baseline set RUN`.")
+
+
+def _moment(text: str) -> datetime:
+    text = clean(text)
+    try:
+        if age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([mhdw])", text.lower()):
+            return datetime.now(timezone.utc) - timedelta(seconds=float(age[1]) * _SECONDS[age[2]])
+        # Python 3.10 does not read a Z.
+        return datetime.fromisoformat(re.sub("[Zz]$", "+00:00", text)).astimezone()
+    except (ValueError, OverflowError):
+        raise SettingError("Write 2025-03-01, 2025-03-01T14:00Z, or an age such as 7d.") from None

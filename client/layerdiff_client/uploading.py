@@ -1,0 +1,135 @@
+"""Sending what this machine recorded to a server."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+
+from layerdiff_client.errors import (
+    AuthenticationError,
+    ConfigurationError,
+    RefusedError,
+    ServerError,
+)
+from layerdiff_client.rest import Rest, run_path
+from layerdiff_core import api, settings, spool
+
+_FAILURES_IN_A_ROW = 5  # then it is the server that is at fault, not the frames
+
+
+class Upload:
+    """A frame that fails does not hold up the others. `problems` says what was not sent."""
+
+    def __init__(self, server: Rest, store: Path, *, again: bool = False) -> None:
+        self.sent = 0
+        self.runs: set[str] = set()
+        self.problems: list[str] = []
+        self._server = server
+        self._store = store
+        self._again = again
+        self._failures = 0
+        self._denied: set[str] = set()  # runs of a project that the token does not cover
+
+    def send_all(self, progress: Callable[[float], None]) -> None:
+        self._server.check_can_ingest()
+        paths = list(spool.spooled_frames(self._store))
+        if self._again:
+            paths += spool.refused_frames(self._store)
+        has_database = bool(settings.given("DATABASE_URL")) or any(self._store.glob("*.db"))
+        share = 0.5 if has_database else 1.0
+        for done, path in enumerate(paths):
+            progress(share * done / len(paths))
+            self._send_file(path)
+        spool.tidy(self._store)
+        if has_database:
+            self._send_local_runs(lambda fraction: progress((1 + fraction) / 2))
+
+    def _send_file(self, path: Path) -> None:
+        try:
+            data = path.read_bytes()
+        except FileNotFoundError:
+            return  # its own process has just sent it
+        except OSError as error:
+            self.problems.append(f"{path} cannot be read: {error.strerror}.")
+            return
+        try:
+            if self._send(path.parent.name, path.name, data):
+                spool.remove(path)
+                spool.remove(path.with_suffix(".txt"))
+        except RefusedError as error:
+            spool.set_aside(path, str(error))
+            self.problems.append(f"{path.name} is set aside in {self._store / 'refused'}. {error}")
+
+    def _send(self, run_id: str, label: str, data: bytes) -> bool:
+        """False for a frame that should be tried again later."""
+        if run_id in self._denied:
+            return False
+        try:
+            self._server.call(api.Receipt, "POST", "/frames", data, project=None)
+        except RefusedError:
+            raise
+        except AuthenticationError as error:
+            self._denied.add(run_id)
+            self.problems.append(f"Run {run_id[:8]} stays here. {error}")
+            return False
+        except ServerError as error:
+            self._failures += 1
+            if self._failures >= _FAILURES_IN_A_ROW or error.status in (429, 503):
+                raise
+            self.problems.append(f"{label} stays here. {error}")
+            return False
+        self._failures = 0
+        self.sent += 1
+        self.runs.add(run_id)
+        return True
+
+    def _send_local_runs(self, progress: Callable[[float], None]) -> None:
+        """Any local command moves the spool into the local store, and those runs are owed too."""
+        try:
+            local = Rest(None, None, None, timeout=300)
+        except ConfigurationError as error:
+            self.problems.append(f"The runs in the local store were not sent. {error}")
+            return
+        with closing(local):
+            runs = [run for run in _spooled_runs(local) if self._again or not self._was_sent(run)]
+            total, done = sum(run.frames for run in runs), 0
+            for run in runs:
+                self._send_run(local, run, partial(_advance, progress, done, total))
+                done += run.frames
+
+    def _send_run(self, local: Rest, run: api.Run, progress: Callable[[int], None]) -> None:
+        path, complete = f"{run_path(run.id)}/frames", True
+        entries = list(local.items(api.Page[api.FrameEntry], path, project=run.project))
+        for done, entry in enumerate(entries):
+            progress(done)
+            label = f'Frame {entry.seq} of "{run.name}"'
+            data = local.read("GET", f"{path}/{entry.stream}/{entry.seq}", project=run.project)
+            try:
+                complete &= self._send(run.id, label, data)
+            except RefusedError as error:
+                self.problems.append(f"{label} was refused. {error}")
+        if complete:
+            with suppress(OSError):  # then it is sent again, which does no harm
+                spool.write_atomically(self._receipt(run), str(len(entries)).encode())
+
+    def _was_sent(self, run: api.Run) -> bool:
+        """Kept here and not asked of the server, so that a run deleted there stays deleted."""
+        try:
+            return self._receipt(run).read_bytes() == str(run.frames).encode()
+        except OSError:
+            return False
+
+    def _receipt(self, run: api.Run) -> Path:
+        server = hashlib.sha256(str(self._server.server).encode()).hexdigest()[:16]
+        return self._store / "uploaded" / server / run.id
+
+
+def _spooled_runs(local: Rest) -> Iterator[api.Run]:
+    for project in list(local.items(api.Page[api.Project], "/projects")):
+        runs = list(local.items(api.Page[api.Run], "/runs", project=project.name))
+        yield from (run for run in reversed(runs) if run.spooled)
+
+
+def _advance(progress: Callable[[float], None], before: int, total: int, done: int) -> None:
+    progress((before + done) / max(total, 1))
