@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from layerdiff.kernels import native
+from layerdiff.kernels.choice import new_lane, uses_native
 from layerdiff.kernels.lane import Lane
-from layerdiff.kernels.streams import current_stream
-from layerdiff.kernels.tensors import as_matrix, isolated
-from layerdiff.kernels.torch_lane import TorchLane
+from layerdiff.kernels.streams import current_stream, stream_key
+from layerdiff.kernels.tensors import contiguous_pieces, is_simple, isolated, plain
 from layerdiff_core.rows import ROW, TOP, Rows
 
 
@@ -17,53 +18,108 @@ class Batch:
     """Reduces or copies each tensor as it is added, and never waits for a device.
 
     A tensor is read as [values / width, width] in logical order, where a complex number is two
-    values. One that cannot be read raises `UnreadableTensor` and takes no rows.
+    values. An empty one takes no rows. One that cannot be read raises `UnreadableTensor`.
     """
 
     def __init__(self) -> None:
-        self._row_count = self._top_count = 0
+        self.results = native.extension.Results() if uses_native() else _Reservations()
         self._lanes: dict[tuple[torch.device, Any], Lane] = {}
 
     def add(self, tensor: Tensor, width: int) -> int:
         """Summarize each row, and return the index of the first."""
-        return self.add_columns(tensor, width, 0, width)
+        first = self.results.add(tensor, width, 0, width)
+        return first if first >= 0 else self._add_rows(tensor, width, 0, width)
 
     def add_columns(self, tensor: Tensor, width: int, start: int, stop: int) -> int:
         """Summarize columns `start` to `stop` of each row as a row of their own."""
-        first = self._row_count
-        with isolated():
-            matrix = as_matrix(tensor, width)[:, start:stop]
-            if matrix.numel():
-                self._lane(matrix).add(matrix, first)
-            self._row_count += len(matrix)
-        return first
+        first = self.results.add(tensor, width, start, stop)
+        return first if first >= 0 else self._add_rows(tensor, width, start, stop)
 
     def add_logits(self, tensor: Tensor, width: int) -> int:
         """Take each row's top entries and log-sum-exp, and return the index of the first."""
-        first = self._top_count
+        if (first := self.results.add_logits(tensor, width)) >= 0:
+            return first
         with isolated():
-            matrix = as_matrix(tensor, width)
-            if matrix.numel():
-                self._lane(matrix).add_logits(matrix, first)
-            self._top_count += len(matrix)
+            values = plain(tensor)
+            if (first := self.results.add_logits(values, width)) >= 0:
+                return first
+            place = first = self.results.reserve_top(_count_rows(values, width, 0, width))
+            for piece in contiguous_pieces(values, width):
+                self._lane(piece).add_logits(piece, width, place)
+                place += piece.numel() // width
         return first
 
     def seal(self) -> None:
         """End the pass, and start the copy to the host."""
-        with isolated():
-            for lane in self._lanes.values():
-                lane.seal()
+        if self._lanes:
+            with isolated():
+                for lane in self._lanes.values():
+                    lane.seal()
 
     def collect(self) -> tuple[Rows, Rows]:
         """The `ROW` and `TOP` arrays. This waits for the device, so keep it off the hot path."""
-        rows, top = np.zeros(self._row_count, ROW), np.zeros(self._top_count, TOP)
-        with isolated():
-            for lane in self._lanes.values():
-                lane.collect(rows, top)
+        row_bytes, top_bytes = self.results.take()
+        rows, top = np.frombuffer(row_bytes, ROW), np.frombuffer(top_bytes, TOP)
+        if self._lanes:
+            with isolated():
+                for lane in self._lanes.values():
+                    lane.collect(rows, top)
+            self._lanes.clear()
         return rows, top
 
-    def _lane(self, matrix: Tensor) -> Lane:
-        key = (matrix.device, current_stream(matrix.device))
-        if key not in self._lanes:
-            self._lanes[key] = TorchLane(key[1])
-        return self._lanes[key]
+    def _add_rows(self, tensor: Tensor, width: int, start: int, stop: int) -> int:
+        if is_simple(tensor):
+            first = self.results.reserve_rows(_count_rows(tensor, width, start, stop))
+            self._lane(tensor).add(tensor, width, start, stop, first)
+            return first
+        with isolated():
+            values = plain(tensor)
+            if (first := self.results.add(values, width, start, stop)) >= 0:
+                return first
+            place = first = self.results.reserve_rows(_count_rows(values, width, start, stop))
+            for piece in contiguous_pieces(values, width):
+                self._lane(piece).add(piece, width, start, stop, place)
+                place += piece.numel() // width
+        return first
+
+    def _lane(self, tensor: Tensor) -> Lane:
+        device = tensor.device
+        key = (device, None if tensor.is_cpu else stream_key(device))
+        lane = self._lanes.get(key)
+        if lane is None:
+            lane = self._lanes[key] = new_lane(device, current_stream(device))
+        return lane
+
+
+def _count_rows(tensor: Tensor, width: int, start: int, stop: int) -> int:
+    count = tensor.numel()
+    if count and (not 0 <= start < stop <= width or count % width):
+        raise ValueError(f"{count} values have no columns {start} to {stop} in rows of {width}.")
+    return count and count // width
+
+
+class _Reservations:
+    """Stands in for the native kernel's `Results`: it reads nothing, and only hands out places."""
+
+    def __init__(self) -> None:
+        self._rows = self._top = 0
+        self._taken: tuple[bytearray, bytearray] | None = None
+
+    def add(self, tensor: Tensor, width: int, start: int, stop: int) -> int:
+        return -1
+
+    def add_logits(self, tensor: Tensor, width: int) -> int:
+        return -1
+
+    def reserve_rows(self, count: int) -> int:
+        self._rows += count
+        return self._rows - count
+
+    def reserve_top(self, count: int) -> int:
+        self._top += count
+        return self._top - count
+
+    def take(self) -> tuple[bytearray, bytearray]:
+        if self._taken is None:
+            self._taken = bytearray(self._rows * ROW.itemsize), bytearray(self._top * TOP.itemsize)
+        return self._taken

@@ -1,5 +1,56 @@
-"""Which kernels this process can use."""
+"""Which kernel summarizes the tensors of a device."""
+
+import os
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from layerdiff.kernels import native
+from layerdiff.kernels.host_lane import HostLane
+from layerdiff.kernels.lane import Lane
+from layerdiff.kernels.torch_lane import TorchLane
+from layerdiff.kernels.triton_lane import TritonLane
+from layerdiff_core import settings
+from layerdiff_core.notices import warn_once
+
+_CHOICES = ("auto", "native", "triton", "torch")
 
 
 def available_kernels() -> list[str]:
-    return ["torch"]
+    """The kernels that are installed here, such as "native (avx512)", "triton" and "torch"."""
+    found = [f"native ({native.extension.instruction_sets()[0]})"] if native.is_ready() else []
+    return [*found, *["triton"] * _has_triton(), "torch"]
+
+
+def uses_native() -> bool:
+    return _is_allowed("native") and native.is_ready()
+
+
+def new_lane(device: torch.device, stream: Any) -> Lane:
+    """For the tensors that the native kernel does not take."""
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1" and _chosen() == "triton"
+    if (device.type == "cuda" or interpreted) and _is_allowed("triton") and _has_triton():
+        return TritonLane(device, stream)
+    return HostLane(stream) if device.type == "cpu" else TorchLane(stream)
+
+
+def _is_allowed(kernel: str) -> bool:
+    return _chosen() in ("auto", kernel)
+
+
+def _chosen() -> str:
+    chosen = (settings.text("KERNEL") or "auto").lower()
+    if chosen in _CHOICES:
+        return chosen
+    warn_once("KERNEL", f"LAYERDIFF_KERNEL: {chosen!r} is ignored. Use {', '.join(_CHOICES)}.")
+    return "auto"
+
+
+@cache
+def _has_triton() -> bool:
+    try:
+        return find_spec("triton") is not None
+    except ValueError:  # an engine has put a placeholder in sys.modules
+        return False

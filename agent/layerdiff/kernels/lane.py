@@ -10,11 +10,14 @@ from layerdiff_core.rows import Rows
 
 
 class Lane(Protocol):
-    """`first` is the index, among all the rows of the pass, of a matrix's first row."""
+    """Tensors are plain, contiguous and not empty. `first` is where their results belong.
 
-    def add(self, matrix: Tensor, first: int) -> None: ...
+    The two `add` methods run among the host's torch modes; the others run `isolated`.
+    """
 
-    def add_logits(self, matrix: Tensor, first: int) -> None: ...
+    def add(self, tensor: Tensor, width: int, start: int, stop: int, first: int) -> None: ...
+
+    def add_logits(self, tensor: Tensor, width: int, first: int) -> None: ...
 
     def seal(self) -> None: ...
 
@@ -22,29 +25,16 @@ class Lane(Protocol):
         """Write this lane's results to their places."""
 
 
-class Places:
-    """Where consecutive results belong among those of the whole pass."""
+class Places(list[tuple[int, int]]):
+    """Where consecutive results belong among those of the whole pass, as (first, count)."""
 
-    def __init__(self) -> None:
-        self.firsts: list[int] = []
-        self.counts: list[int] = []
-
-    def add(self, first: int, count: int) -> None:
-        self.firsts.append(first)
-        self.counts.append(count)
-
-    def extend(self, other: "Places") -> None:
-        self.firsts += other.firsts
-        self.counts += other.counts
-
-    def indices(self) -> NDArray[np.int64]:
-        counts = np.array(self.counts, np.int64)
-        shifts = np.array(self.firsts, np.int64) - (np.cumsum(counts) - counts)
-        return np.repeat(shifts, counts) + np.arange(counts.sum())
-
-    def fill(self, target: Rows, words: NDArray[np.int32]) -> int:
-        """Place the results at the start of `words`, and return how many words they took."""
-        indices, size = self.indices(), target.itemsize // 4
+    def fill(self, target: Rows, words: NDArray[np.int32]) -> NDArray[np.int32]:
+        """Place the results at the start of `words`, and return the words after them."""
+        if not self:
+            return words
+        firsts, counts = np.array(self, np.int64).T
+        indices = np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+        size = target.itemsize // 4
         used = len(indices) * size
         target.view(np.int32).reshape(-1, size)[indices] = words[:used].reshape(-1, size)
-        return used
+        return words[used:]

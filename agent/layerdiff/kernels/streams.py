@@ -21,6 +21,13 @@ def current_stream(device: torch.device) -> Any:
     return current(device) if current else None
 
 
+def stream_key(device: torch.device) -> Any:
+    """Tells streams apart, at a fraction of the cost of `current_stream`."""
+    if device.type == "cuda":
+        return torch._C._cuda_getCurrentRawStream(device.index)
+    return current_stream(device)
+
+
 def on_stream(stream: Any) -> AbstractContextManager[Any]:
     if stream is None:
         return nullcontext()

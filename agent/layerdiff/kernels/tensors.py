@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+_PIECE_ELEMENTS = 1 << 22
+
 
 class UnreadableTensor(TypeError):
     """The tensor has no values that can be read as rows."""
@@ -33,22 +35,44 @@ def plain(tensor: Tensor) -> Tensor:
         raise UnreadableTensor("Meta, nested and sparse tensors have no rows to summarize.")
     if tensor.numel() and not _has_memory(tensor):
         raise UnreadableTensor("The tensor has no memory of its own, or it was freed.")
+    if type(tensor) is not Tensor:
+        tensor = tensor.as_subclass(Tensor)
     if tensor.is_quantized:
         return tensor.dequantize()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
-    if tensor.dtype not in READABLE_DTYPES:
+    if tensor.dtype not in DTYPE_CODES:
         tensor = tensor.view(_INTEGER_OF_SIZE[tensor.element_size()])  # packed, such as float4
     return tensor.resolve_neg()
 
 
-def as_matrix(tensor: Tensor, width: int) -> Tensor:
-    """View a tensor as [rows, width] in logical order. A complex number is two columns."""
-    values = plain(tensor)
-    count = values.numel()
-    if count and (width <= 0 or count % width):
-        raise ValueError(f"{count} values do not make whole rows of width {width}.")
-    return values.reshape(count // width if count else 0, max(width, 0))
+def is_simple(tensor: Tensor) -> bool:
+    """Whether a lane can take the tensor as it is. This runs no operator."""
+    try:
+        return (
+            type(tensor) is Tensor
+            and tensor.dtype in DTYPE_CODES
+            and tensor.is_contiguous()
+            and not (tensor.is_nested or tensor.is_neg())
+            # An empty, meta or freed tensor has no address beyond its offset.
+            and tensor.data_ptr() > 8 * tensor.storage_offset()
+        )
+    except RuntimeError:
+        return False
+
+
+def contiguous_pieces(tensor: Tensor, width: int) -> Iterator[Tensor]:
+    """Runs of whole rows in logical order, so that a vast expanded view is never copied at once."""
+    if not tensor.numel():
+        return
+    slice_size = tensor.numel() // len(tensor) if tensor.dim() else 1
+    if tensor.is_contiguous() or tensor.numel() <= _PIECE_ELEMENTS or slice_size % width:
+        yield tensor.contiguous()
+    elif slice_size <= _PIECE_ELEMENTS:
+        yield from (part.contiguous() for part in tensor.split(_PIECE_ELEMENTS // slice_size))
+    else:
+        for part in tensor.unbind():
+            yield from contiguous_pieces(part, width)
 
 
 def _has_memory(tensor: Tensor) -> bool:
@@ -61,8 +85,13 @@ def _has_memory(tensor: Tensor) -> bool:
 
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_READABLE_NAMES = (
-    "float64 float32 float16 bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz "
-    "float8_e8m0fnu bool int8 int16 int32 int64 uint8 uint16 uint32 uint64"
+# In the order of `Dtype` in csrc/kernel.h. Older releases of torch lack some.
+_DTYPE_NAMES = (
+    "float32 bfloat16 float16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz "
+    "float8_e8m0fnu bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float64"
 )
-READABLE_DTYPES = frozenset(getattr(torch, n) for n in _READABLE_NAMES.split() if hasattr(torch, n))
+DTYPE_CODES: dict[torch.dtype, int] = {
+    getattr(torch, name): code
+    for code, name in enumerate(_DTYPE_NAMES.split())
+    if hasattr(torch, name)
+}

@@ -1,6 +1,8 @@
 """The lane for any device: copy in the hook, then reduce many tensors of one width together."""
 
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,66 +11,88 @@ from torch import Tensor
 from layerdiff.kernels import torch_ops
 from layerdiff.kernels.lane import Places
 from layerdiff.kernels.streams import Download, on_stream
+from layerdiff.kernels.tensors import isolated
 from layerdiff_core.rows import Rows
 
-# Reducing takes up to 24 bytes an element, so this bounds the scratch memory near 50 MB.
-PIECE_ELEMENTS = 1 << 21
 
+@dataclass
+class Section:
+    """Results on the device, as flat int32 tensors, or the copies that they will be made from."""
 
-class _Results:
-    def __init__(self, reduce: Callable[[Tensor], Tensor]) -> None:
-        self._reduce = reduce
-        self.words: list[Tensor] = []
-        self.places = Places()
-
-    def reduce(self, matrix: Tensor) -> None:
-        pieces = matrix.split(max(1, PIECE_ELEMENTS // matrix.shape[1]))
-        self.words += [self._reduce(piece.contiguous()).view(-1) for piece in pieces]
+    parts: list[Any] = field(default_factory=list)
+    places: Places = field(default_factory=Places)
 
 
 class TorchLane:
+    # Reducing takes up to 24 bytes an element, so this bounds the scratch memory near 50 MB.
+    piece_elements = 1 << 21
+    most_copied_elements = 1 << 22
+    summarize: Callable[[Tensor], Tensor] = staticmethod(torch_ops.summarize)
+    summarize_logits: Callable[[Tensor], Tensor] = staticmethod(torch_ops.summarize_logits)
+
     def __init__(self, stream: Any) -> None:
         self._stream = stream
-        self._rows = _Results(torch_ops.summarize)
-        self._top = _Results(torch_ops.summarize_logits)
-        self._copies: dict[tuple[torch.dtype, int], tuple[list[Tensor], Places]] = {}
+        self._rows, self._top = Section(), Section()
+        self._row_sections = [self._rows]
+        self._copies: dict[tuple[torch.dtype, int, int, int], Section] = defaultdict(Section)
         self._copied_elements = 0
         self._download: Download | None = None
 
-    def add(self, matrix: Tensor, first: int) -> None:
-        count, width = matrix.shape
-        if count * width >= PIECE_ELEMENTS // 2:
-            self._rows.reduce(matrix)
-            self._rows.places.add(first, count)
+    def add(self, tensor: Tensor, width: int, start: int, stop: int, first: int) -> None:
+        elements = tensor.numel()
+        if 4 * elements >= self.piece_elements:
+            with isolated():
+                self._rows.parts += self._reduce(
+                    self.summarize, tensor.view(-1, width)[:, start:stop]
+                )
+            self._rows.places.append((first, elements // width))
             return
-        copy = matrix.clone()
-        copies, places = self._copies.setdefault((matrix.dtype, width), ([], Places()))
-        copies.append(copy)
-        places.add(first, count)
-        self._copied_elements += count * width
-        if self._copied_elements >= 2 * PIECE_ELEMENTS:
-            self._reduce_copies()
+        copy = self._copy(tensor)
+        copies = self._copies[tensor.dtype, width, start, stop]
+        copies.parts.append(copy)
+        copies.places.append((first, elements // width))
+        self._copied_elements += elements
+        if self._copied_elements >= self.most_copied_elements:
+            with isolated():
+                self._reduce_copies()
 
-    def add_logits(self, matrix: Tensor, first: int) -> None:
-        self._top.reduce(matrix)
-        self._top.places.add(first, len(matrix))
+    def add_logits(self, tensor: Tensor, width: int, first: int) -> None:
+        with isolated():
+            self._top.parts += self._reduce(self.summarize_logits, tensor.view(-1, width))
+        self._top.places.append((first, tensor.numel() // width))
 
     def seal(self) -> None:
+        sections = [*self._row_sections, self._top]
         with on_stream(self._stream):
             self._reduce_copies()
-            if words := self._rows.words + self._top.words:
-                self._download = Download(torch.cat(words), self._stream)
-        self._rows.words, self._top.words = [], []
+            if parts := [part for section in sections for part in section.parts]:
+                self._download = Download(torch.cat(parts), self._stream)
+        for section in sections:
+            section.parts = []
 
     def collect(self, rows: Rows, top: Rows) -> None:
         if self._download:
             words = self._download.result()
-            used = self._rows.places.fill(rows, words)
-            self._top.places.fill(top, words[used:])
+            for section in self._row_sections:
+                words = section.places.fill(rows, words)
+            self._top.places.fill(top, words)
+
+    def _copy(self, tensor: Tensor) -> Any:
+        with isolated():
+            return tensor.view(-1).clone()
+
+    def _join(self, copies: list[Any], dtype: torch.dtype) -> Tensor:
+        return torch.cat(copies)
+
+    def _reduce(self, reduce: Callable[[Tensor], Tensor], matrix: Tensor) -> list[Tensor]:
+        pieces = matrix.split(max(1, self.piece_elements // matrix.shape[1]))
+        return [reduce(piece.contiguous()).view(-1) for piece in pieces]
 
     def _reduce_copies(self) -> None:
-        for key, (copies, places) in list(self._copies.items()):
-            self._rows.reduce(torch.cat(copies))
-            self._rows.places.extend(places)
+        for key, copies in list(self._copies.items()):
+            dtype, width, start, stop = key
+            matrix = self._join(copies.parts, dtype).view(-1, width)[:, start:stop]
+            self._rows.parts += self._reduce(self.summarize, matrix)
+            self._rows.places += copies.places
             del self._copies[key]
         self._copied_elements = 0

@@ -1,21 +1,23 @@
 """A weight's fingerprint: the summary of all its values as one flat row."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from layerdiff.kernels import torch_ops
+from layerdiff.kernels import native, torch_ops
+from layerdiff.kernels.choice import uses_native
 from layerdiff.kernels.tensors import isolated, plain
 from layerdiff_core.events import Fingerprint
 from layerdiff_core.rows import BUCKETS, ROW, Rows
 
 # A multiple of the bucket count, so that the buckets of the pieces add up.
-_PIECE = BUCKETS << 16
+_PIECE = BUCKETS << 15
 
 
 def fingerprint(tensor: Tensor) -> Fingerprint:
     """Summarize a weight or buffer. This waits for the device."""
     with isolated():
-        pieces = _summarize_pieces(plain(tensor).reshape(-1))
+        pieces = _summarize_pieces(plain(tensor))
         dtype, shape = str(tensor.dtype).removeprefix("torch."), list(tensor.shape)
     return Fingerprint(
         dtype=dtype,
@@ -27,7 +29,10 @@ def fingerprint(tensor: Tensor) -> Fingerprint:
     )
 
 
-def _summarize_pieces(flat: Tensor) -> Rows:
+def _summarize_pieces(values: Tensor) -> Rows:
+    if uses_native() and (rows := native.extension.summarize_pieces(values, _PIECE)):
+        return np.frombuffer(rows, ROW)
+    flat = values.reshape(-1)
     starts = range(0, len(flat), _PIECE)
     pieces = [torch_ops.summarize(flat[None, s : s + _PIECE].contiguous(), s) for s in starts]
-    return np.frombuffer(b"".join(piece.cpu().numpy().tobytes() for piece in pieces), ROW)
+    return torch.cat(pieces).cpu().numpy().view(ROW)[:, 0] if pieces else np.zeros(0, ROW)

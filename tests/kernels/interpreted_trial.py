@@ -1,0 +1,68 @@
+"""Run by test_triton.py, under Triton's interpreter."""
+
+import pytest
+import torch
+
+from layerdiff.kernels import triton_lane, triton_trial
+from layerdiff_core import notices
+from tests.kernels.reference import assert_rows, summarize
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Starts from no trials. Holds the number of rows of each launch, and can spoil launches."""
+
+    class Launches(list):
+        spoil = staticmethod(lambda results: None)
+
+    def launch(self, tensor, results, *arguments):
+        real(self, tensor, results, *arguments)
+        seen.append(len(tensor))
+        seen.spoil(results)
+
+    seen, real = Launches(), triton_trial.FusedKernel.launch
+    monkeypatch.setenv("LAYERDIFF_KERNEL", "triton")
+    monkeypatch.setattr(triton_trial.FusedKernel, "launch", launch)
+    monkeypatch.setattr(triton_lane, "KERNELS", {})
+    monkeypatch.setattr(notices, "_warned", set())
+    return seen
+
+
+def check_a_pass():
+    tensor = torch.randn(2, 100)
+    assert_rows(summarize(tensor, 100), tensor.numpy())
+
+
+def crash(results):
+    raise RuntimeError("no driver")
+
+
+def test_real_tensors_are_fused_only_after_the_trial(launches, capsys):
+    check_a_pass()
+    assert launches == [4]
+    check_a_pass()
+    assert launches == [4, 2]
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda results: results[0, 0].add_(1), "results differ"),
+        (lambda results: results[3, 9].zero_(), "results differ"),
+        (crash, "no driver"),
+    ],
+)
+def test_a_kernel_that_fails_its_trial_is_never_used(launches, capsys, spoil, reason):
+    launches.spoil = spoil
+    check_a_pass(), check_a_pass()
+    assert launches == [4]
+    assert capsys.readouterr().err.count(reason) == 1
+
+
+def test_a_launch_that_fails_later_loses_nothing(launches, capsys):
+    check_a_pass()
+    launches.spoil = crash
+    check_a_pass(), check_a_pass()
+    assert launches == [4, 2]
+    assert "no driver" in capsys.readouterr().err
