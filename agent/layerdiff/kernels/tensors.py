@@ -46,6 +46,12 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg()
 
 
+def as_matrix(tensor: Tensor, width: int) -> Tensor:
+    """The values as [rows, width], as a `Batch` reads them. Call when `isolated`."""
+    values = plain(tensor)
+    return values.reshape(values.numel() // width if width else 0, width)
+
+
 def is_simple(tensor: Tensor) -> bool:
     """Whether a lane can take the tensor as it is. This runs no operator."""
     try:
