@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from layerdiff_client import connection
 from layerdiff_client.errors import (
     AuthenticationError,
+    ConfigurationError,
     NotFoundError,
     RefusedError,
     ServerError,
@@ -37,10 +38,10 @@ class Rest:
         self.project = project
         self._token = token
         if server:
-            url = connection.server_url(server)
-            self.server: str | None = connection.shown(url)
-            self._headers = connection.authorization(token)
-            self._http = connection.open_http(url, httpx.Timeout(timeout, connect=min(timeout, 10)))
+            address = connection.Address.parse(server)
+            self.server: str | None = str(address)
+            self._headers = connection.request_headers(token)
+            self._http = _open_http(address, timeout)
             return
         self.server, self._headers = None, {}
         with explain_missing_extra("The local store", " Or set LAYERDIFF_SERVER to use a server."):
@@ -114,7 +115,7 @@ class Rest:
                 method, connection.API + path, params=query, content=content, headers=headers
             )
             response = self._http.send(request, stream=True)
-            pause = connection.retry_after(response) or 0.1 * 2**attempt
+            pause = connection.retry_after(response.headers.get("Retry-After")) or 0.1 * 2**attempt
             if response.status_code not in _PASSING or attempt == _ATTEMPTS:
                 return response
             if pause > _LONGEST_PAUSE:
@@ -123,7 +124,8 @@ class Rest:
             time.sleep(pause)
 
     def _error(self, response: httpx.Response) -> ServerError:
-        status, reason = response.status_code, connection.detail(response, self._token)
+        status = response.status_code
+        reason = connection.detail(status, response.content, self._token)
         if status in (401, 403):
             fix = "Check LAYERDIFF_TOKEN." if self._token else "Set LAYERDIFF_TOKEN."
             return AuthenticationError(
@@ -144,3 +146,19 @@ class Rest:
 def run_path(run: str) -> str:
     # A name such as ".." must not be read as part of the path.
     return "/runs/" + quote(run, safe="", errors="replace").replace(".", "%2E")
+
+
+def _open_http(address: connection.Address, timeout: float) -> httpx.Client:
+    try:
+        # A transport of our own keeps HTTP_PROXY out. Plain HTTP needs no certificates loaded.
+        direct = address.is_loopback and httpx.HTTPTransport(verify=address.scheme == "https")
+        return httpx.Client(
+            base_url=str(address),
+            timeout=httpx.Timeout(timeout, connect=min(timeout, 10)),
+            transport=direct or None,
+        )
+    except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
+        raise ConfigurationError(
+            f"No connection to {address} can be set up ({type(error).__name__}). "
+            "Check HTTP_PROXY, HTTPS_PROXY, ALL_PROXY and SSL_CERT_FILE."
+        ) from None

@@ -15,6 +15,7 @@ from layerdiff_client.errors import (
 from layerdiff_client.rest import Rest, run_path
 from layerdiff_core import api, settings, spool
 
+_DATABASE = "layerdiff.db"
 _FAILURES_IN_A_ROW = 5  # then it is the server that is at fault, not the frames
 
 
@@ -36,7 +37,7 @@ class Upload:
         paths = list(spool.spooled_frames(self._store))
         if self._again:
             paths += spool.refused_frames(self._store)
-        has_database = bool(settings.given("DATABASE_URL")) or any(self._store.glob("*.db"))
+        has_database = bool(settings.given("DATABASE_URL")) or (self._store / _DATABASE).exists()
         share = 0.5 if has_database else 1.0
         for done, path in enumerate(paths):
             progress(share * done / len(paths))

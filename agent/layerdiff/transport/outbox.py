@@ -5,10 +5,10 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
+from layerdiff.transport.link import Answer, Link
 from layerdiff.transport.losses import Losses, lasting_events
 from layerdiff.transport.packing import Parcel, pack, within_limits
 from layerdiff.transport.sender import Outgoing, Sender
@@ -22,11 +22,9 @@ from layerdiff_core.frame import Frame, RunInfo, StreamInfo
 from layerdiff_core.notices import notify, warn_once
 from layerdiff_core.records import Pass
 
-if TYPE_CHECKING:
-    from layerdiff.transport.link import Answer
-
 EXIT_SECONDS = 1.5  # leaves time for the rest of the agent's exit within the promised 2 s
 CONTROL_SECONDS = 1.0
+_CONTROL_TIMEOUT = 2.0
 _FRAME_BYTES = 8 << 20
 _SMALLEST_FRAME_BYTES = 16 << 10
 
@@ -102,8 +100,6 @@ class Outbox:
         server = settings.text("SERVER")
         if not server:
             return None
-        from layerdiff.transport.link import Link  # only a process with a server pays for httpx
-
         try:
             return Sender(Link(server, self.run), settings.size("QUEUE_BYTES"), self._refused)
         except LayerdiffError as error:
@@ -160,7 +156,7 @@ class Outbox:
             fix = f"Make room in {self._store} with `layerdiff upload`, or set LAYERDIFF_DIR."
             self._lose(Loss(reason=problem, frames=1, passes=frame.passes), fix)
 
-    def _refused(self, frame: Outgoing, answer: "Answer") -> None:
+    def _refused(self, frame: Outgoing, answer: Answer) -> None:
         if answer.status == 413:  # a proxy's limit is often far below the server's
             self._frame_bytes = max(min(self._frame_bytes, frame.size // 2), _SMALLEST_FRAME_BYTES)
         if frame.passes:
@@ -215,8 +211,6 @@ class Outbox:
                 due = CONTROL_SECONDS
             if not self._closed:
                 self._wake.wait(CONTROL_SECONDS if due is None else min(due, CONTROL_SECONDS))
-        if self._sender and not self._sender.unsent():
-            self._sender.link.close()
 
     def _poll_control(self) -> None:
         if self._on_control is None:
@@ -224,8 +218,10 @@ class Outbox:
         try:
             if self._sender is None:
                 text = spool.control_path(self._store, self.run.id).read_bytes()
+            elif self._sender.healthy:
+                text = self._sender.link.control(_CONTROL_TIMEOUT)
             else:
-                text = (self._sender.healthy and self._sender.link.control(CONTROL_SECONDS)) or b""
+                return  # a server in trouble needs no more requests
             control = Control.model_validate_json(text)
         except (OSError, ValidationError):
             return

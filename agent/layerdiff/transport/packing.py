@@ -33,11 +33,10 @@ def pack(passes: Sequence[Pass], events: Sequence[Event], target_bytes: int) -> 
     """Events go first, since they describe the passes, and a goodbye goes last."""
     parcels = [Parcel(group, []) for group in _groups(passes, target_bytes)] or [Parcel([], [])]
     leading = [event for event in events if event.kind != "goodbye"]
-    while len(leading) > EVENTS_PER_FRAME:
-        parcels.insert(0, Parcel([], leading[:EVENTS_PER_FRAME]))
-        leading = leading[EVENTS_PER_FRAME:]
-    first = next((parcel for parcel in parcels if not parcel.events), parcels[-1])
-    first.events.extend(leading)
+    starts = range(0, len(leading), EVENTS_PER_FRAME)
+    *alone, rest = [leading[start : start + EVENTS_PER_FRAME] for start in starts] or [[]]
+    parcels[0].events.extend(rest)
+    parcels[:0] = [Parcel([], chunk) for chunk in alone]
     parcels[-1].events.extend(event for event in events if event.kind == "goodbye")
     return [parcel for parcel in parcels if parcel.passes or parcel.events]
 

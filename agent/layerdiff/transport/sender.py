@@ -7,14 +7,11 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from layerdiff.transport.link import Answer, Link
 from layerdiff_core import spool
 from layerdiff_core.events import Event
 from layerdiff_core.notices import warn_once
-
-if TYPE_CHECKING:
-    from layerdiff.transport.link import Answer, Link
 
 REQUEST_SECONDS = 60.0
 _FIRST_PAUSE = 0.1
@@ -41,7 +38,7 @@ class Sender:
     """`add` and `wait` may be called from any thread, and `send_next` from one at a time."""
 
     def __init__(
-        self, link: "Link", memory_limit: int, on_refused: Callable[[Outgoing, "Answer"], None]
+        self, link: Link, memory_limit: int, on_refused: Callable[[Outgoing, Answer], None]
     ) -> None:
         self.link = link
         self.healthy = False  # the latest frame was stored
@@ -86,11 +83,8 @@ class Sender:
         frame = self._queue[0]
         try:
             data = frame.data or (frame.path.read_bytes() if frame.path else b"")
-        except FileNotFoundError:
-            self._finish(frame)  # the local store or `layerdiff upload` has taken it
-            return
         except OSError:
-            self._finish(frame)  # unreadable for now; it stays for `layerdiff upload`
+            self._finish(frame)  # the local store or `layerdiff upload` has taken it, or will
             return
         answer = self.link.send(data, timeout)
         self.healthy = answer.kind == "stored"
@@ -128,7 +122,7 @@ class Sender:
             self._failures, self._pause = 0, 0.0
             self._changed.notify_all()
 
-    def _back_off(self, frame: Outgoing, answer: "Answer") -> None:
+    def _back_off(self, frame: Outgoing, answer: Answer) -> None:
         if answer.kind != "busy" or self._failures >= _PATIENCE:
             place = "the spool" if frame.path else "memory"
             warn_once(

@@ -9,7 +9,7 @@ from layerdiff_core.render.terminal import wrapped
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Run it with the variables of the process that should record. Exits 1 if it finds a problem."
+    parser.epilog = "Run it with the variables of the model's process. Exits 1 for a problem."
     parser.add_argument(
         "--python",
         default=sys.executable,

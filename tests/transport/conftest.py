@@ -1,0 +1,1 @@
+from tests.support.notices import fresh_warnings  # noqa: F401
