@@ -1,0 +1,202 @@
+"""Splitting each node's error, token by token, into what it was handed and what it made."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerdiff_core.rows import BUCKETS, Rows
+from layerdiff_server.analysis.blocks import Flags, Floats, joined_buckets, places_of
+from layerdiff_server.analysis.evidence import Evidence, Mark
+from layerdiff_server.analysis.gather import Gathered
+from layerdiff_server.analysis.graph import Node
+from layerdiff_server.analysis.measure import Measured
+from layerdiff_server.analysis.sites import Site
+from layerdiff_server.analysis.sums import Sums
+
+_MOST_EXPERTS_CHOSEN = 8
+_OFFSET_GAIN = 2.5
+
+
+class Attribution:
+    """Holds the little that one chunk of columns must know of those before it."""
+
+    def __init__(self) -> None:
+        self._sums = Sums()
+        self._levels: dict[Site, float] = {}
+        self._shifts: dict[tuple[Site, int], float] = {}
+        # Σd, Σ‖d‖² and the count over a site's suspicious rows, to tell a constant offset.
+        self.offsets: dict[Site, tuple[Floats, float, int]] = {}
+
+    def drop_shifted_positions(
+        self, measured: Measured, tokens: Rows, candidate: Gathered, baseline: Gathered
+    ) -> None:
+        """Left padding may shift all of a sequence's positions, which rotary attention ignores."""
+        for unit, node in enumerate(measured.makers):
+            if not node.from_leaf or any(source.site.is_float for source in node.sources):
+                continue
+            for source in node.sources:
+                if source.site.width == 1 and (measured.rel_l2[measured.units[source]] > 0).any():
+                    steady = self._steadily_shifted(source, tokens, candidate, baseline)
+                    measured.distances.compared[unit, steady] = False
+                    measured.rel_l2[unit, steady] = measured.worst_part[unit, steady] = np.nan
+
+    def weigh(
+        self,
+        sites: int,
+        columns: Rows,
+        measured: Measured,
+        candidate: Gathered,
+        baseline: Gathered,
+    ) -> Evidence:
+        evidence = Evidence.blank(sites, columns)
+        distances = measured.distances
+        errors = measured.worst_part.astype(np.float32)
+        handed = self._errors_to_hand_on(measured, errors)
+        rerouted = _rerouted(measured, errors, candidate, baseline)
+        ids = [node.site.id for node in measured.units]
+        units = list(measured.units.values())
+        with np.errstate(all="ignore"):
+            ratios = (np.log(distances.candidate / distances.baseline) / 2).astype(np.float32)
+        ratios[~np.isfinite(errors)] = np.nan
+        evidence.error[ids], evidence.log_ratio[ids] = errors[units], ratios[units]
+
+        positions = columns["position"] * columns["causal"]
+        for unit, node in enumerate(measured.makers):
+            at = node.site.id
+            sources = {measured.units[source]: source for source in node.sources}
+            floats = [u for u, source in sources.items() if not source.is_decision]
+            evidence.own[at] = errors[unit]
+            evidence.inherited[at] = handed[floats].max(axis=0, initial=0)
+            hidden = min(1 + 1.2 * node.hidden**0.5, 8)
+            evidence.floor[at] = node.step * hidden + node.step_per_position * positions
+            evidence.rank[at] = measured.rank[unit]
+            marks = evidence.marks[at]
+            marks[distances.all_zero[unit]] |= int(Mark.ALL_ZERO)
+            marks |= int(Mark.REPLICAS_DIFFER) * int(measured.replicas_differ[unit])
+            for source_unit, source in sources.items():
+                if source_unit in rerouted:
+                    marks[rerouted[source_unit]] |= int(Mark.EXCUSED)
+                elif source.is_decision and node.from_leaf:
+                    marks[errors[source_unit] > 0] |= int(Mark.INTEGERS_DIFFER)
+            if node.is_decision:
+                self._weigh_decision(evidence, node, candidate, baseline)
+                continue
+            if node.site.is_output and not node.is_router:
+                for other in node.site.call.outputs:  # scores that follow a choice
+                    chooser = next((u for u in rerouted if measured.makers[u].site is other), None)
+                    if chooser is not None and (
+                        not node.site.main or node.site.width == other.width
+                    ):
+                        marks[rerouted[chooser]] |= int(Mark.EXCUSED)
+            if remainder := self._sums.remainder(node, measured, candidate, baseline):
+                is_sum = np.isfinite(remainder[0])
+                evidence.own[at, is_sum] = remainder[0][is_sum]
+                evidence.floor[at, is_sum] = remainder[1][is_sum]
+                marks[is_sum] = marks[is_sum] & ~np.uint8(Mark.EXCUSED) | int(Mark.SUM)
+        self._note_offsets(evidence, measured, candidate, baseline)
+        return evidence
+
+    def _errors_to_hand_on(
+        self, measured: Measured, errors: NDArray[np.float32]
+    ) -> NDArray[np.float32]:
+        """A source with no row for a token, such as an encoder's output, hands on its usual error."""
+        known = ~np.isnan(errors)
+        counts = known.sum(axis=1)
+        ordered = np.sort(errors, axis=1)
+        high = ordered[np.arange(len(errors)), counts * 3 // 4]
+        high[np.isinf(errors).any(axis=1)] = np.inf
+        for node, unit in measured.units.items():
+            if counts[unit]:
+                self._levels[node.site] = float(high[unit])
+        levels = np.array([self._levels.get(node.site, 0) for node in measured.makers], np.float32)
+        return np.where(known, errors, levels[:, None])
+
+    def _weigh_decision(
+        self, evidence: Evidence, node: Node, candidate: Gathered, baseline: Gathered
+    ) -> None:
+        """A choice errs by 1 if it picked another set, whatever the order."""
+        at, block = node.site.id, node.match.blocks[0]
+        chooses = node.site.is_output and any(source.site.is_float for source in node.sources)
+        if not chooses or not block.is_plain:
+            evidence.own[at] = np.nan
+            return
+        ours, theirs = (
+            side.pool[places_of(side, terms[0])]
+            for side, terms in ((candidate, block.candidate), (baseline, block.baseline))
+        )
+        other_sum = ours["buckets"].sum(axis=1) != theirs["buckets"].sum(axis=1)
+        other_set = other_sum | ~np.isclose(ours["norm"], theirs["norm"], rtol=1e-6)
+        evidence.own[at] = np.where(np.isnan(evidence.own[at]), np.nan, other_set)
+        evidence.floor[at] = np.inf  # judged by its rate, not by gain
+        if block.width <= BUCKETS:
+            evidence.choices[at] = np.where(
+                np.arange(BUCKETS) < block.width, ours["buckets"], np.nan
+            )
+
+    def _steadily_shifted(
+        self, source: Node, tokens: Rows, candidate: Gathered, baseline: Gathered
+    ) -> Flags:
+        block = source.match.blocks[0]
+        gaps = joined_buckets(candidate, block.candidate) - joined_buckets(baseline, block.baseline)
+        steady = np.zeros(len(tokens), bool)
+        for column in np.flatnonzero(gaps[:, 0]).tolist():
+            name, previous = int(tokens["name"][column]), int(tokens["previous"][column])
+            gap = float(gaps[column, 0])
+            if not previous or self._shifts.get((source.site, previous ^ hash(gap))) == gap:
+                self._shifts[source.site, name ^ hash(gap)] = gap
+                steady[column] = True
+        return steady
+
+    def _note_offsets(
+        self, evidence: Evidence, measured: Measured, candidate: Gathered, baseline: Gathered
+    ) -> None:
+        suspicious = (evidence.gains() > _OFFSET_GAIN) & np.isfinite(evidence.own)
+        counts = suspicious.sum(axis=1)
+        for node in measured.makers:
+            if 2 * counts[node.site.id] > len(evidence.columns):
+                block, rows = node.match.blocks[0], suspicious[node.site.id]
+                gaps = joined_buckets(candidate, block.candidate) - joined_buckets(
+                    baseline, block.baseline
+                )
+                lengths = np.linalg.norm(gaps[rows], axis=1)
+                total, squares, count = self.offsets.get(node.site, (np.zeros(BUCKETS), 0.0, 0))
+                self.offsets[node.site] = (
+                    total + gaps[rows].sum(axis=0),
+                    squares + float(lengths @ lengths),
+                    count + len(lengths),
+                )
+
+
+def _rerouted(
+    measured: Measured, errors: NDArray[np.float32], candidate: Gathered, baseline: Gathered
+) -> dict[int, Flags]:
+    """By unit, the tokens for which it shows that the two runs chose different experts."""
+    rerouted = {}
+    one_sided = measured.distances.candidate_only
+    for unit, node in enumerate(measured.makers):
+        if node.is_decision:
+            if node.site.is_output and any(source.site.is_float for source in node.sources):
+                rerouted[unit] = errors[unit] > 0
+        elif node.is_router and not any(not s.is_float for s in node.site.call.outputs):
+            rerouted[unit] = _order_changed(node, candidate, baseline)
+        elif not node.site.spec.logits and one_sided[unit].any():
+            rerouted[unit] = one_sided[unit]
+    return rerouted
+
+
+def _order_changed(node: Node, candidate: Gathered, baseline: Gathered) -> Flags:
+    """For a router whose choice is made out of sight: whether its best scores changed places."""
+    block = node.match.blocks[0]
+    count = min(_MOST_EXPERTS_CHOSEN, max(block.width // 2, 1))
+    orders = []
+    for side, terms in ((candidate, block.candidate), (baseline, block.baseline)):
+        places = places_of(side, terms[0])
+        if block.width <= BUCKETS:
+            scores = side.pool["buckets"][places, : block.width]
+        else:
+            unknown = np.zeros(terms[0].width)
+            scores = np.stack([side.whole.get(place, unknown) for place in places.tolist()])
+        order = np.argsort(-scores, axis=1, kind="stable")[:, : count + 1]
+        tied = (np.diff(np.take_along_axis(scores, order, axis=1), axis=1) == 0).any(axis=1)
+        orders.append((order[:, :count], tied & scores.any(axis=1)))
+    (ours, our_tie), (theirs, their_tie) = orders
+    return np.asarray((ours != theirs).any(axis=1) | our_tie | their_tie)

@@ -1,0 +1,150 @@
+"""What a comparison rests on, and why it may not be enough."""
+
+from collections import Counter
+
+from layerdiff_core.report import Coverage
+from layerdiff_server.analysis.alignment import Alignment
+from layerdiff_server.analysis.run_index import RunIndex
+from layerdiff_server.analysis.splits import find_splits
+from layerdiff_server.analysis.weights import WeightPair
+
+_UNRELATED_WEIGHTS = 0.6  # independent weights are about 1.4 apart, and int2 errs by 0.4
+
+
+def coverage_of(alignment: Alignment) -> Coverage:
+    baseline, candidate, names = alignment.baseline, alignment.candidate, alignment.names
+    used = [
+        n for n in alignment.nodes if n.site.is_output and alignment.totals.has(n.site.call.label)
+    ]
+    ours = {node.site.call.label for node in used}
+    theirs = {site.call.label for node in used for site in node.match.option.baseline}
+    unmapped, candidate_only = {}, {}
+    for call in candidate.table.calls.values():
+        others = names.counterparts(call)
+        theirs.update(other.label for other in others)
+        if call.label not in ours:
+            (unmapped if others else candidate_only)[call.label] = True
+    baseline_only = {
+        call.label: True for call in baseline.table.calls.values() if call.label not in theirs
+    }
+    runs = (("baseline", baseline), ("candidate", candidate))
+    return Coverage(
+        tokens_compared=len(alignment.compared),
+        tokens_baseline_only=len(alignment.baseline_visits.by_name.keys() - alignment.compared),
+        tokens_candidate_only=len(alignment.candidate_visits.by_name.keys() - alignment.compared),
+        tokens_thinned=max(baseline.thinned, candidate.thinned),
+        modules_compared=len(ours),
+        modules_baseline_only=list(baseline_only),
+        modules_candidate_only=[label for label in candidate_only if label not in unmapped],
+        modules_unmapped=list(unmapped),
+        frames_lost=baseline.frames_lost + candidate.frames_lost,
+        losses=[f"The {side} lost {what}" for side, run in runs for what in _losses(run)],
+        unseen=[
+            f"In the {side}: {e.reason} {e.fix}".strip() for side, run in runs for e in run.unseen
+        ],
+        splits=find_splits(alignment),
+    )
+
+
+def why_incomparable(
+    alignment: Alignment, coverage: Coverage, weights: list[WeightPair]
+) -> str | None:
+    """A reason why no verdict at all can be given."""
+    baseline, candidate = alignment.baseline, alignment.candidate
+    for side, run in (("baseline", baseline), ("candidate", candidate)):
+        if not run.passes:
+            return f"The {side} has no recorded rows. `layerdiff doctor` explains why."
+    if reason := _why_different_models(alignment, weights):
+        return f"The runs are of different models: {reason}. Compare runs of one model."
+    if not alignment.baseline_visits.by_name.keys() & alignment.candidate_visits.by_name.keys():
+        return (
+            "The runs have no shared tokens, so nothing was compared. Send both the same input, "
+            "or make a baseline with `layerdiff replay`."
+        )
+    if not coverage.modules_compared:
+        return (
+            "No module could be matched between the runs, so nothing was compared. They may be "
+            "different models; if only the names differ, give a module map."
+        )
+    if candidate.streams and _mismatched_widths(alignment) > 0.1:
+        expected = max(stream.world_size for stream in candidate.streams.values())
+        if len(candidate.ranks) < expected:
+            return (
+                f"Only {len(candidate.ranks)} of the candidate's {expected} ranks have sent rows."
+            )
+    return None
+
+
+def why_no_pass(alignment: Alignment, coverage: Coverage) -> str | None:
+    """A reason why finding no fault proves too little."""
+    baseline, candidate = alignment.baseline, alignment.candidate
+    losses = baseline.losses + candidate.losses
+    if coverage.frames_lost or any(loss.passes or loss.tensors for loss in losses):
+        return "recorded data was lost, and a fault could be in it. Record the run again"
+    one_sided = max(len(coverage.modules_baseline_only), len(coverage.modules_candidate_only))
+    recorded = coverage.modules_compared + one_sided + len(coverage.modules_unmapped) // 4
+    if 2 * coverage.modules_compared < recorded:
+        return f"only {coverage.modules_compared} of {recorded} recorded modules could be compared"
+    described = max((len(model.modules) for model in candidate.models.values()), default=0)
+    if coverage.unseen and 2 * coverage.modules_compared < described:
+        return f"the agent saw only {coverage.modules_compared} of the model's {described} modules"
+    if (
+        not alignment.beyond_first_token
+        and coverage.tokens_candidate_only + coverage.tokens_baseline_only
+    ):
+        return "the runs have no shared tokens but the first. Send both the same input"
+    if alignment.totals.baseline_nonfinite_rows:
+        return "the baseline has NaN or Inf where the candidate has none. Choose a sound baseline"
+    if any(node.match.blocks[0].statistics_only for node in alignment.nodes):
+        return "statistics alone cannot show that two tensors are close. Import whole tensors"
+    return None
+
+
+def _why_different_models(alignment: Alignment, weights: list[WeightPair]) -> str | None:
+    baseline, candidate = alignment.baseline, alignment.candidate
+    if not any(alignment.names.roots.values()):
+        return f"{_roots(baseline)} and {_roots(candidate)} have no module in common"
+    if len(baseline.ranks) == len(candidate.ranks) == 1 and _mismatched_widths(alignment) > 0.5:
+        expected = max(stream.world_size for stream in candidate.streams.values())
+        if expected == 1:
+            return "most modules of the same name have different widths"
+    matrices = [w.rel_l2 for w in weights if w.rel_l2 is not None and len(w.candidate.shape) > 1]
+    unrelated = sum(distance > _UNRELATED_WEIGHTS for distance in matrices)
+    if unrelated > 1 and unrelated > 0.7 * len(matrices):
+        return f"{unrelated} of {len(matrices)} weight matrices are unrelated"
+    # Quantization spares the norms' weights. Training does not.
+    sources = [{model.source for model in run.models.values()} for run in (baseline, candidate)]
+    if sources[0] != sources[1] and sum(w.differs for w in weights) > max(0.9 * len(weights), 4):
+        return "they come from different checkpoints, and nearly all weights differ"
+    if alignment.compared and not weights and baseline.models and candidate.models:
+        sizes = [len(run.table.calls) for run in (baseline, candidate)]
+        matched = {node.site.call for node in alignment.nodes}
+        if 4 * len(matched) < min(sizes):
+            return f"{_roots(baseline)} and {_roots(candidate)} have few modules in common"
+    return None
+
+
+def _mismatched_widths(alignment: Alignment) -> float:
+    """The share of same-named modules whose outputs have other widths and found no match."""
+    matched = {node.site.call for node in alignment.nodes if node.site.main}
+    outcomes = [
+        call not in matched and call.outputs[0].width != other.outputs[0].width
+        for call in alignment.candidate.table.calls.values()
+        for other in alignment.names.counterparts(call)[:1]
+        if call.outputs and other.outputs
+    ]
+    return sum(outcomes) / max(len(outcomes), 1)
+
+
+def _roots(run: RunIndex) -> str:
+    return " + ".join(sorted({ref.root or "dumps" for ref in run.passes}))
+
+
+def _losses(run: RunIndex) -> list[str]:
+    counts: Counter[tuple[str, str]] = Counter()
+    for loss in run.losses:
+        for unit in ("frames", "passes", "tensors", "whole_tensors"):
+            counts[unit.replace("_", " "), loss.reason] += getattr(loss, unit)
+    missing = run.frames_lost - sum(loss.frames for loss in run.losses)
+    counts["frames", "they never arrived"] += missing
+    return [f"{n} {unit}: {reason.rstrip('.')}." for (unit, reason), n in counts.items() if n > 0]

@@ -1,0 +1,92 @@
+"""A closer look at one module: its neighbours in the graph, and its whole tensors."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerdiff_core.codec import decode_frame
+from layerdiff_core.frame import FrameKey
+from layerdiff_core.records import Layout
+from layerdiff_server.analysis.alignment import Alignment
+from layerdiff_server.analysis.blocks import places_of
+from layerdiff_server.analysis.run_index import RunIndex
+from layerdiff_server.analysis.sites import entries_and_exits
+from layerdiff_server.analysis.source import RunSource
+
+_FRAMES_SEARCHED = 16
+_MOST_ELEMENTS = 16_000_000
+
+
+@dataclass(eq=False)
+class WholePair:
+    positions: NDArray[np.int32]
+    token_ids: NDArray[np.int32]
+    baseline: NDArray[Any]  # [tokens, width]
+    candidate: NDArray[Any]
+
+
+def neighbours(source: RunSource, module: str) -> tuple[list[str], list[str]]:
+    """The modules that made its inputs, and those that take its output."""
+    for key in sorted(FrameKey(*key) for key in source.frame_keys())[:_FRAMES_SEARCHED]:
+        for item in decode_frame(source.read_frame(key)).passes:
+            if any(call.module == module for call in item.layout.calls):
+                return _neighbours(item.layout, module)
+    return [], []
+
+
+def _neighbours(layout: Layout, module: str) -> tuple[list[str], list[str]]:
+    calls = layout.calls
+    makers: dict[int, int] = {}
+    for index, is_output in entries_and_exits(layout):
+        for _, tensor in calls[index].outputs if is_output else calls[index].inputs:
+            makers.setdefault(tensor, index if is_output else calls[index].parent)
+    own = next(call for call in calls if call.module == module)
+    made = {tensor for _, tensor in own.outputs}
+    inputs = [calls[makers[t]].module for _, t in own.inputs if makers[t] >= 0]
+    consumers = [call.module for call in calls if made & {tensor for _, tensor in call.inputs}]
+    if not consumers and own.parent >= 0:  # its parent's own code takes it
+        consumers = [calls[own.parent].module]
+    return tuple([m for m in dict.fromkeys(names) if m != module] for names in (inputs, consumers))  # type: ignore[return-value]
+
+
+def whole_pair(baseline: RunSource, candidate: RunSource, module: str) -> WholePair | None:
+    """The module's main output for the first tokens that both runs kept whole."""
+    reference, run = RunIndex(baseline), RunIndex(candidate)
+    kept: list[bool] = []
+    reference.scan(lambda frame: kept.append(any(item.whole for item in frame.passes)))
+    if not any(kept):
+        return None
+    alignment = Alignment(reference, run, {})
+    found: list[tuple[np.void, NDArray[Any], NDArray[Any]]] = []
+    for columns in alignment.advance():
+        ours, theirs = alignment.gather(columns)
+        node = next(
+            (n for n in alignment.nodes if n.site.main and n.site.call.label == module), None
+        )
+        blocks = node.match.blocks if node else ()
+        if node and node.match.placement == "replica":
+            blocks = blocks[:1]
+        if not blocks or not all(block.is_plain for block in blocks):
+            continue
+        c = np.stack([places_of(ours, block.candidate[0]) for block in blocks], axis=1).tolist()
+        r = np.stack([places_of(theirs, block.baseline[0]) for block in blocks], axis=1).tolist()
+        for column, mine, other in zip(columns, c, r, strict=True):
+            if all(p in ours.whole for p in mine) and all(p in theirs.whole for p in other):
+                rows = [
+                    np.concatenate([s.whole[p] for p in ps])
+                    for s, ps in ((theirs, other), (ours, mine))
+                ]
+                found.append((column.candidate[0].token, *rows))  # type: ignore[arg-type]
+        if found and len(found) * len(found[0][1]) >= _MOST_ELEMENTS:
+            found = found[: max(_MOST_ELEMENTS // len(found[0][1]), 1)]
+            break
+    if not found:
+        return None
+    return WholePair(
+        positions=np.array([token["position"] for token, _, _ in found], np.int32),
+        token_ids=np.array([token["id"] for token, _, _ in found], np.int32),
+        baseline=np.stack([row for _, row, _ in found]),
+        candidate=np.stack([row for _, _, row in found]),
+    )

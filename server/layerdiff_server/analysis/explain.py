@@ -1,0 +1,244 @@
+"""Each culprit's case in plain words."""
+
+import numpy as np
+
+from layerdiff_core.report import Culprit, Finding
+from layerdiff_core.rules import layer_index
+from layerdiff_server.analysis.alignment import Alignment
+from layerdiff_server.analysis.blame import Charge
+from layerdiff_server.analysis.evidence import Mark
+from layerdiff_server.analysis.limits import finite_median
+from layerdiff_server.analysis.names import role
+
+_LEAST_REPEATS = 3
+
+Sign = tuple[str, str]  # its name and its sentence
+
+
+def culprit_of(charge: Charge, alignment: Alignment) -> Culprit:
+    evidence, fault = alignment.evidence, charge.fault
+    at, affected = fault.node.site.id, fault.affected
+    error = finite_median(evidence.own[at][affected])
+    gain = finite_median(fault.gains[affected]) if charge.cause == "gain" else None
+    rank = _rank(charge, alignment)
+    signs = [
+        *_nature(charge, alignment),
+        *_extent(charge, alignment),
+        *([("one_rank", f"Only on rank {rank}.")] if rank is not None else []),
+        *_weights(charge),
+    ]
+    sentences = [
+        _headline(charge, error, gain),
+        *(sentence for _, sentence in signs),
+        _caveat(charge),
+    ]
+    label = charge.call.label
+    return Culprit(
+        module=label.rpartition(":")[0]
+        if charge.call.key.kind == "operator" and ":" in label
+        else label,
+        cls=charge.call.cls,
+        first_position=int(evidence.columns["position"][affected].min())
+        if affected.any()
+        else None,
+        explanation=" ".join(filter(None, sentences)),
+        signs=[name for name, _ in signs],
+        rel_l2=error,
+        gain=gain or None,
+        tokens_affected=int(affected.sum()),
+        rank=rank,
+    )
+
+
+def fold(culprits: list[Culprit]) -> list[Finding]:
+    """The same module at fault in several layers is one finding."""
+    groups: dict[str, list[Culprit]] = {}
+    for culprit in culprits:
+        groups.setdefault(role(culprit.module), []).append(culprit)
+    findings = []
+    for culprit in culprits:
+        group = groups[role(culprit.module)]
+        if len(group) < _LEAST_REPEATS:
+            title = culprit.module or "the root module"
+            findings.append(
+                Finding(title=title, modules=[culprit.module], explanation=culprit.explanation)
+            )
+        elif culprit is group[0]:
+            findings.append(
+                Finding(
+                    title=f"{role(culprit.module)} ({len(group)} layers)",
+                    modules=[member.module for member in group],
+                    explanation=f"The fault repeats in layers {_layers(group)}. "
+                    f"In {culprit.module}: {culprit.explanation}",
+                )
+            )
+    return findings
+
+
+def percent(fraction: float) -> str:
+    return f"{fraction:.0%}" if fraction >= 0.1 else f"{100 * fraction:.2g}%"
+
+
+def _layers(group: list[Culprit]) -> str:
+    numbers = sorted({layer_index(member.module) or 0 for member in group})
+    if numbers == list(range(numbers[0], numbers[-1] + 1)):
+        return f"{numbers[0]} to {numbers[-1]}"
+    return ", ".join(map(str, numbers))
+
+
+def _headline(charge: Charge, error: float | None, gain: float | None) -> str:
+    site, call = charge.fault.node.site, charge.call
+    if charge.cause == "unreduced":
+        return "Its output is a partial sum on each rank, and is used as it is: an all-reduce is missing."
+    if charge.cause == "integers":
+        return (
+            f"It gives {site.call.label} other integers than the baseline does, such as positions."
+        )
+    if charge.fault.node.is_decision:
+        return "It chooses differently far more often than near ties explain."
+    if site.call is not call:
+        place = "output" if site.is_output else "input"
+        subject = f"Its own code adds error: the {place} of {site.call.label} is"
+    elif call.key.kind == "operator":
+        subject = f"The result of its {call.cls} operator is"
+    else:
+        subject = "Its own code adds error: its output is" if call.children else "Its output is"
+    if error is None:
+        return ""
+    bound = "at least" if charge.fault.node.match.blocks[0].statistics_only else "about"
+    sentence = f"{subject} {bound} {percent(error)} off"
+    if charge.limit is not None:
+        return f"{sentence}, over its limit of {percent(charge.limit)}."
+    if gain and gain >= 2:
+        return f"{sentence}, {gain:,.0f} times what its inputs and rounding explain."
+    return sentence + "."
+
+
+def _nature(charge: Charge, alignment: Alignment) -> list[Sign]:
+    evidence, fault = alignment.evidence, charge.fault
+    at, affected = fault.node.site.id, fault.affected
+    if charge.cause in ("unreduced", "integers") or fault.node.is_decision:
+        return [({"unreduced": "missing_all_reduce"}.get(charge.cause, "other_choices"), "")]
+    marks = evidence.marks[at][affected]
+    signs = []
+    if np.isinf(evidence.own[at][affected]).any():
+        signs.append(("nonfinite", "The first NaN or Inf appears here, from finite inputs."))
+    elif np.mean((marks & int(Mark.ALL_ZERO)) != 0) > 0.9:
+        signs.append(("all_zero", "The output is all zeros."))
+    elif (ratio := _constant_gain(charge, alignment)) is not None:
+        digits = 2 if abs(ratio - 1) >= 0.015 else 4
+        signs.append(("constant_gain", f"It has a constant gain of {ratio:.{digits}f}."))
+    elif offsets := alignment.attribution.offsets.get(fault.node.site):
+        total, squares, count = offsets
+        if count >= 4 and total @ total > 0.8 * squares * count:
+            signs.append(("constant_offset", "It adds the same offset on every token."))
+    if (marks & int(Mark.REPLICAS_DIFFER)).any():
+        signs.append(("replicas_disagree", "Its replicas disagree across ranks."))
+    return signs
+
+
+def _constant_gain(charge: Charge, alignment: Alignment) -> float | None:
+    evidence, fault = alignment.evidence, charge.fault
+    at = fault.node.site.id
+    ratios = evidence.log_ratio[at][fault.affected]
+    shift = finite_median(ratios)
+    error = finite_median(evidence.own[at][fault.affected])
+    if not shift or not error or (finite_median(np.abs(ratios - shift)) or 0) > 0.2 * abs(shift):
+        return None
+    ratio = float(np.exp(shift))
+    return ratio if abs(ratio - 1) > 0.7 * error else None
+
+
+def _extent(charge: Charge, alignment: Alignment) -> list[Sign]:
+    columns, fault = alignment.evidence.columns, charge.fault
+    affected, spared = fault.affected, fault.judged & ~fault.affected
+    count, total = int(affected.sum()), int(fault.judged.sum())
+    positions, decode = columns["position"], columns["decode"]
+    signs: list[Sign] = []
+    context = ", ".join(f"{key}={value}" for key, value in charge.call.key.context)
+    if context:
+        signs.append(("context", f"It is the dump with {context}."))
+    if (
+        not count
+        or count >= 0.9 * total
+        and not (decode[spared].any() and not decode[affected].any())
+    ):
+        return signs
+    first = int(positions[affected].min())
+    later = fault.judged & (positions >= first)
+    if count == 1:
+        return [*signs, ("one_token", f"Only one token is affected, at position {first}.")]
+    if (expert := _shared_choice(charge, alignment)) is not None:
+        return [*signs, ("one_expert", f"Only the tokens sent to expert {expert} are affected.")]
+    if decode[affected].all() and not decode[spared].all():
+        return [
+            *signs,
+            ("decode_only", f"It is decode only, from position {first}: prefill is right."),
+        ]
+    if (
+        not decode[affected].any()
+        and decode[spared].any()
+        and count >= 0.8 * (fault.judged & ~decode).sum()
+    ):
+        return [*signs, ("prefill_only", "It is prefill only: decode is right.")]
+    if first > 2 and count >= 0.8 * later.sum():
+        return [*signs, ("from_position", f"It is wrong from position {first} on.")]
+    requests = columns["request"]
+    if len(set(requests[affected])) == 1 < len(set(requests[fault.judged & ~decode])):
+        return [*signs, ("one_sequence", f"Only one sequence is affected, in {count} tokens.")]
+    return [*signs, ("some_tokens", f"It stands out in {count} of {total} tokens.")]
+
+
+def _shared_choice(charge: Charge, alignment: Alignment) -> int | None:
+    """An expert that all the affected tokens went to, and few of the others."""
+    fault = charge.fault
+    for source in fault.node.sources:
+        choices = alignment.evidence.choices.get(source.site.id)
+        choices = next(
+            (
+                alignment.evidence.choices[t.id]
+                for t in source.site.twins
+                if t.id in alignment.evidence.choices
+            ),
+            choices,
+        )
+        if choices is None:
+            continue
+        first = choices[fault.affected][0]
+        shares = [
+            (chose[fault.affected].sum() / chose[fault.judged].sum(), int(expert))
+            for expert in first[~np.isnan(first)]
+            if (chose := (choices == expert).any(axis=1))[fault.affected].all()
+        ]
+        if shares and max(shares)[0] >= 0.4:
+            return max(shares)[1]
+    return None
+
+
+def _rank(charge: Charge, alignment: Alignment) -> int | None:
+    if len(alignment.candidate.ranks) == 1 or charge.cause == "unreduced":
+        return None
+    by_weight = {pair.rank for pair in charge.weights}
+    if len(by_weight) == 1:
+        return by_weight.pop()
+    ranks = alignment.evidence.rank[charge.fault.node.site.id][charge.fault.affected]
+    values, counts = np.unique(ranks, return_counts=True)
+    if len(ranks) and counts.max() >= 0.85 * len(ranks) and values[counts.argmax()] >= 0:
+        return int(values[counts.argmax()])
+    return None
+
+
+def _weights(charge: Charge) -> list[Sign]:
+    parts = dict.fromkeys(
+        pair.path.rpartition(".")[2] + (f" by about {percent(pair.rel_l2)}" if pair.rel_l2 else "")
+        for pair in charge.weights
+    )
+    return [("weights_differ", f"Its weights differ: {', '.join(parts)}.")] if parts else []
+
+
+def _caveat(charge: Charge) -> str:
+    if not charge.fault.node.hidden or charge.cause != "gain" or charge.weights:
+        return ""
+    if not charge.call.inputs:
+        return "Its inputs were not recorded, so the fault may lie just before it."
+    return "The fault may be in a module inside it that was not compared."

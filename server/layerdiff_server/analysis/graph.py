@@ -1,0 +1,162 @@
+"""The dataflow graph, learned from the candidate: who made each tensor, and from what."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from layerdiff_core.operator_classes import classify
+from layerdiff_server.analysis.matching import Match
+from layerdiff_server.analysis.names import Names
+from layerdiff_server.analysis.rounding import FLOAT32_EPSILON, least_step, rounding_step
+from layerdiff_server.analysis.run_index import RunIndex
+from layerdiff_server.analysis.sites import CallInfo, Site
+
+# A module's own code is taken to read its inputs and this many of its children's latest tensors.
+_RECENT = 16
+# Integers this narrow are choices, such as experts. Wider ones are quantized activations.
+DECISION_WIDTH = 64
+# A dump, or an import with outputs only, hides about a block's worth of modules before it.
+_HIDDEN_BEFORE_DUMP = 9
+
+# Classes whose output row depends on the same input row alone. Any other may mix rows.
+_ROW_WISE = re.compile(
+    r"linear|(?<!batch)(?<!group)(?<!instance)norm|embed|dropout|identity|activation|[a-z]lu|tanh"
+    r"|sigmoid|mlp|feedforward|expert|router|moe|lmhead|logits",
+    re.IGNORECASE,
+)
+
+
+@dataclass(eq=False)
+class Node:
+    """A matched site."""
+
+    site: Site
+    match: Match
+    owner: CallInfo | None  # whose own code made it; None for what came from outside
+    sources: list["Node"]  # what that code could read
+    step: float  # the relative error that rounding may add here
+    step_per_position: float  # angles such as rotary ones lose precision as positions grow
+    hidden: int  # modules inside the owner that were not compared
+    mixes_rows: bool
+    is_router: bool
+
+    @property
+    def is_decision(self) -> bool:
+        return not self.site.is_float and self.site.width <= DECISION_WIDTH
+
+    @property
+    def from_leaf(self) -> bool:
+        return self.site.is_output and not self.site.call.children
+
+
+def build_graph(
+    matches: dict[Site, Match], names: Names, baseline: RunIndex, candidate: RunIndex
+) -> list[Node]:
+    """The nodes in order of execution."""
+    weights = _Weights(names, baseline, candidate)
+    hidden = _hidden_modules(matches, candidate)
+    least = max(least_step(baseline.environment), least_step(candidate.environment))
+    given: dict[CallInfo | None, list[Node]] = {None: []}
+    made: dict[CallInfo | None, list[Node]] = {None: []}
+
+    def readable(call: CallInfo | None) -> list[Node]:
+        if call not in given:
+            assert call is not None
+            # With an input unknown, all that the caller could read stands in for it.
+            known = call.inputs and all(s in matches for s in call.inputs if s.is_float)
+            given[call], made[call] = [] if known else readable(call.parent), []
+        return given[call] + made[call][-_RECENT:]
+
+    nodes = []
+    for site in candidate.table.order:
+        call, match = site.call, matches.get(site)
+        readable(call.parent), readable(call)
+        if match is None:
+            continue
+        owner = call if site.is_output else call.parent
+        sources = [n for n in readable(owner) if n.site.call is not call or site.is_output]
+        if len(match.option.candidate) > 1 and match.option.how == "fused":
+            owner = call.parent  # the baseline's sketch cannot be split among the parts
+        unseen = hidden[owner] if owner and owner.inputs else _HIDDEN_BEFORE_DUMP + hidden[owner]
+        if owner and not owner.inputs and owner.children:
+            unseen = hidden[owner]
+        read = [n for n in sources if not n.is_decision]
+        dtypes = {s.spec.dtype for m in (match, *(n.match for n in read)) for s in _sites(m)}
+        node = Node(
+            site=site,
+            match=match,
+            owner=owner,
+            sources=sources,
+            step=max(least, *map(rounding_step, dtypes | weights.dtypes(owner))),
+            step_per_position=FLOAT32_EPSILON,
+            hidden=unseen,
+            mixes_rows=not owner or unseen > 0 or not _ROW_WISE.search(owner.cls),
+            is_router=site.main and _is_router(site),
+        )
+        if node.from_leaf and any(not s.is_float for s in call.inputs):
+            table = weights.dtypes(call, vectors_only=True)
+            rounded = (rounding_step(dtype) / 2 for dtype in table if dtype != "float32")
+            node.step_per_position = max([FLOAT32_EPSILON, *rounded])
+        nodes.append(node)
+        if not site.is_output:
+            given[call] = [*given[call], node]
+        made[call.parent].append(node)
+    return nodes
+
+
+def _sites(match: Match) -> tuple[Site, ...]:
+    return match.option.candidate + match.option.baseline
+
+
+def _is_router(site: Site) -> bool:
+    call = site.call
+    narrows = any(other.is_float and other.width > site.width for other in call.inputs)
+    return narrows and not site.spec.logits and classify(call.module, call.cls) == "A"
+
+
+class _Weights:
+    """The dtypes of each module's own weights, on both sides."""
+
+    def __init__(self, names: Names, baseline: RunIndex, candidate: RunIndex) -> None:
+        self._names = names
+        self._baseline, self._candidate = _by_module(baseline), _by_module(candidate)
+
+    def dtypes(self, call: CallInfo | None, vectors_only: bool = False) -> set[str]:
+        if call is None:
+            return set()
+        found = list(self._candidate.get((call.key.root, call.module), ()))
+        for key in self._names.paths(call.key.root, call.module):
+            found += self._baseline.get(key, ())
+        # Quantized weights are a change to be found, not rounding to be allowed for.
+        plain = ("float32", "float16", "bfloat16")
+        return {
+            dtype for dtype, rank in found if dtype in plain and (rank == 1 or not vectors_only)
+        }
+
+
+def _by_module(run: RunIndex) -> dict[tuple[str, str], list[tuple[str, int]]]:
+    weights: dict[tuple[str, str], list[tuple[str, int]]] = {}
+    for model in run.models.values():
+        for path, weight in model.weights.items():
+            key = model.root, path.rpartition(".")[0]
+            weights.setdefault(key, []).append((weight.dtype, len(weight.shape)))
+    return weights
+
+
+def _hidden_modules(matches: dict[Site, Match], run: RunIndex) -> Counter[CallInfo | None]:
+    """For each call, the modules that its own code stands for: unrecorded or unmatched ones."""
+    hidden: Counter[CallInfo | None] = Counter()
+    compared = {site.call for site in matches}
+    by_module: dict[tuple[str, str], list[CallInfo]] = {}
+    for call in run.table.calls.values():
+        by_module.setdefault((call.key.root, call.module), []).append(call)
+        if call not in compared and call.outputs and call.key.kind == "module":
+            ancestor = call.parent
+            while ancestor and ancestor not in compared:
+                ancestor = ancestor.parent
+            hidden[ancestor] += 1
+    for root, path in _by_module(run).keys() - by_module.keys():
+        while path and (root, path) not in by_module:
+            path = path.rpartition(".")[0]
+        hidden.update(by_module.get((root, path), [None]))
+    return hidden

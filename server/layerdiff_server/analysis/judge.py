@@ -1,0 +1,179 @@
+"""Whether one node adds error. docs/verdicts.md explains the tests and how the limits were set."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerdiff_server.analysis.evidence import Evidence, Mark
+from layerdiff_server.analysis.graph import Node
+from layerdiff_server.analysis.limits import MeasuredNoise, finite_median
+
+Flags = NDArray[np.bool_]
+Values = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Limits:
+    typical: float  # for the median gain of many rows
+    single: float  # for the gain of one row alone
+
+
+SUM = Limits(2.0, 4.0)
+ROW_WISE = Limits(3.2, 9.0)
+MIXING = Limits(3.6, 9.0)
+# Error from a fault has structure that innocent modules can amplify, as they cannot rounding.
+WAKE = {SUM: 1.0, ROW_WISE: 1.8, MIXING: 2.5}
+_SPREAD = 0.6  # how fast the limit falls from `single` to `typical` as rows add up
+_FLIPS_PER_ERROR = 30  # choices that flip, per expert chosen and unit of relative error
+
+
+@dataclass(eq=False)
+class Fault:
+    node: Node
+    affected: Flags
+    judged: Flags
+    gains: Values
+    strength: float  # the evidence over the limit
+
+
+class Judge:
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence = evidence
+        self._columns = evidence.columns
+        self._order = np.argsort(self._columns["position"], kind="stable")
+        ordered = self._columns["position"][self._order]
+        # For each column, the last one in that order that its row can read.
+        last = np.searchsorted(ordered, self._columns["position"], side="right") - 1
+        self._last = np.where(self._columns["causal"], last, len(ordered) - 1)
+
+    def fault(self, node: Node, in_wake: bool, noise: MeasuredNoise | None) -> Fault | None:
+        fault = self.weigh(node, in_wake, noise)
+        return fault if fault and fault.strength > 1 else None
+
+    def weigh(self, node: Node, in_wake: bool, noise: MeasuredNoise | None) -> Fault | None:
+        evidence, at = self.evidence, node.site.id
+        own, inherited, marks = evidence.own[at], evidence.inherited[at], evidence.marks[at]
+        judged = ~np.isnan(own) & ((marks & int(Mark.EXCUSED)) == 0) & np.isfinite(inherited)
+        if node.mixes_rows and np.isinf(inherited).any():
+            judged &= (marks & int(Mark.SUM)) != 0  # 0 × NaN spreads it even to earlier rows
+        if not judged.any() or not own[judged].any():
+            return None
+        if node.is_decision:
+            return self._flips(node, judged, noise)
+        if np.isinf(own[judged]).any():
+            return Fault(node, judged & np.isinf(own), judged, own, np.inf)
+
+        is_sum = (marks & int(Mark.SUM)) != 0
+        limits = MIXING if node.mixes_rows else ROW_WISE
+        limits = SUM if is_sum[judged].mean() > 0.5 else limits
+        floor = evidence.floor[at]
+        usual = worst = inherited
+        if node.mixes_rows:
+            usual, worst = self._with_context(np.where(np.isfinite(inherited), inherited, 0))
+        if noise:
+            floor = np.where(is_sum, np.maximum(floor, noise.own), noise.typical / 1.5)
+            usual, worst = usual * max(noise.gain / 1.5, 1), np.maximum(worst, noise.worst / 3)
+        with np.errstate(invalid="ignore"):
+            gains = np.where(judged, own / np.where(is_sum, floor, np.maximum(usual, floor)), 0)
+            lone = np.where(judged, own / np.where(is_sum, floor, np.maximum(worst, floor)), 0)
+        # Few columns make a noisy estimate, and a narrow row can cancel to nearly nothing.
+        scale = 1 + 8 / node.site.width
+        wake = np.ones(len(own), np.float32)
+        if in_wake:
+            above = np.clip(np.log2(np.maximum(usual / floor, 1)) / 2, 0, 1)
+            wake = np.where(is_sum, 1, 1 + (WAKE[limits] - 1) * above)
+        if limits is SUM:
+            wake = np.where(is_sum, 1, WAKE[MIXING] * MIXING.single / SUM.single)
+        typical, single = gains / wake / scale, lone / wake / scale
+
+        strength, group = self._groups(node, typical, judged, limits)
+        outliers, rows = _outliers(single, judged, limits)
+        if outliers > max(strength, 1) and strength <= 1:
+            strength, group = outliers, rows
+        elif strength > 1:
+            group = (group & (typical > limits.typical * 0.6)) | (rows & (outliers > 1))
+        strength = max(strength, outliers)
+        if strength <= 1 and (scaled := self._scale_error(node, judged, in_wake, noise)) > strength:
+            strength, group = scaled, judged
+        return Fault(node, group, judged, gains, strength)
+
+    def _with_context(self, inherited: Values) -> tuple[Values, Values]:
+        """A row that reads others inherits their usual error, and at worst their largest."""
+        ordered = inherited[self._order].astype(np.float64)
+        mean = (np.cumsum(ordered) / np.arange(1, len(ordered) + 1))[self._last]
+        peak = np.maximum.accumulate(ordered)[self._last]
+        return np.maximum(inherited, mean).astype(np.float32), peak.astype(np.float32)
+
+    def _groups(
+        self, node: Node, gains: Values, judged: Flags, limits: Limits
+    ) -> tuple[float, Flags]:
+        """The strongest case among all rows, each phase, each rank and each late stretch."""
+        columns = self._columns
+        fair = judged & columns["fair"]
+        groups = [fair, fair & columns["decode"], fair & ~columns["decode"]]
+        if gains.max() > limits.typical:
+            ranks = self.evidence.rank[node.site.id]
+            groups += [fair & (ranks == rank) for rank in np.unique(ranks[gains > limits.typical])]
+            positions = np.sort(columns["position"][fair])
+            starts = {positions[len(positions) * (n - 1) // n] for n in (2, 4, 8) if len(positions)}
+            groups += [fair & (columns["position"] >= start) for start in sorted(starts)]
+        best, chosen = 0.0, judged
+        for group in groups if gains.max() > limits.typical / 2 else ():
+            if count := int(group.sum()):
+                limit = limits.typical + (limits.single - limits.typical) / count**_SPREAD / 1.5
+                strength = float(np.sort(gains[group])[(count - 1) // 2]) / limit
+                if strength > best and best <= 1:
+                    best, chosen = strength, group
+        return best, (chosen if chosen is not fair else judged)
+
+    def _scale_error(
+        self, node: Node, judged: Flags, in_wake: bool, noise: MeasuredNoise | None
+    ) -> float:
+        """Rounding hardly moves a row's length, so a steady gain shows well below its level."""
+        evidence, at = self.evidence, node.site.id
+        ratios = evidence.log_ratio[at][judged]
+        shift = finite_median(ratios) if len(ratios) >= 8 and node.site.width >= 32 else None
+        floor = float(evidence.floor[at][judged].max())
+        if shift is None or abs(shift) < floor or node.hidden:
+            return 0.0
+        spread = finite_median(np.abs(ratios - shift)) or 0.0
+        handed = (
+            finite_median(evidence.log_ratio[s.site.id]) for s in node.sources if s.site.is_float
+        )
+        inherited = finite_median(evidence.inherited[at][judged]) or 0.0
+        limit = max(
+            2.5 * floor,
+            4 * spread,
+            4 * max((abs(value or 0) for value in handed), default=0),
+            (2.0 if in_wake or node.mixes_rows else 0.8) * inherited,
+            3 * noise.log_ratio if noise else 0,
+        )
+        return abs(shift) / limit
+
+    def _flips(self, node: Node, judged: Flags, noise: MeasuredNoise | None) -> Fault:
+        """Near ties flip in proportion to the error in the scores. A broken router flips far more."""
+        evidence, at = self.evidence, node.site.id
+        flipped = judged & (evidence.own[at] > 0)
+        error = np.maximum(
+            evidence.inherited[at][judged], max(node.step, noise.own if noise else 0)
+        )
+        expected = float(np.minimum(_FLIPS_PER_ERROR * node.site.width * error, 1).sum())
+        strength = int(flipped.sum()) / (expected + 3 * expected**0.5 + 2)
+        return Fault(node, flipped, judged, np.zeros(len(judged), np.float32), strength)
+
+
+def _outliers(gains: Values, judged: Flags, limits: Limits) -> tuple[float, Flags]:
+    """The strongest case among the n worst rows, for each n. More rows need less gain each."""
+    ordered = -np.sort(-gains[judged])
+    counts = np.arange(1, len(ordered) + 1)
+    # The worst of many healthy rows is worse than the worst of few.
+    crowd = max(len(ordered) / 64, 1)
+    needed = (
+        1.3 * limits.typical + (limits.single - 1.3 * limits.typical) / (counts / crowd) ** 0.35
+    )
+    needed = np.minimum(needed, limits.single * crowd**0.15)
+    strengths = ordered / needed
+    passing = np.flatnonzero(strengths > 1)
+    least = ordered[passing[-1]] if len(passing) else np.inf
+    return float(strengths.max()), judged & (gains >= least)

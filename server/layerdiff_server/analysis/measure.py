@@ -1,0 +1,119 @@
+"""The distance at every node for one chunk of columns."""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerdiff_server.analysis.blocks import (
+    Block,
+    Distances,
+    Flags,
+    Floats,
+    measure_blocks,
+    places_of,
+    suspect_lanes,
+)
+from layerdiff_server.analysis.gather import Gathered
+from layerdiff_server.analysis.graph import Node
+
+NO_RANK = -1
+
+
+@dataclass(eq=False)
+class Measured:
+    """Nodes that hold the same rows on both sides share a unit. Arrays are [units, columns]."""
+
+    units: dict[Node, int]
+    makers: list[Node]  # the first node of each unit: the others only pass it on
+    distances: Distances
+    rel_l2: Floats  # NaN where not compared, infinite for a new NaN or Inf
+    worst_part: Floats  # the same for the worst segment or replica, steadied for tiny rows
+    rank: NDArray[np.int32]  # where the worst part is, if that is known
+    replicas_differ: Flags  # [units]
+
+
+def measure(nodes: list[Node], candidate: Gathered, baseline: Gathered) -> Measured:
+    blocks: list[Block] = []
+    units: dict[Node, int] = {}
+    makers: list[Node] = []
+    known: dict[bytes, int] = {}
+    for node in nodes:
+        held = b"".join(
+            places_of(side, term).tobytes()
+            for block in node.match.blocks
+            for side, terms in ((candidate, block.candidate), (baseline, block.baseline))
+            for term in terms
+        )
+        units[node] = known.setdefault(held, len(makers))
+        if units[node] == len(makers):
+            makers.append(node)
+            blocks += node.match.blocks
+
+    parts = measure_blocks(blocks, candidate, baseline)
+    worst = _relative(parts, steady_for=np.array([block.width for block in blocks]))
+    rank = np.full((len(makers), worst.shape[1]), NO_RANK, np.int32)
+    replicas_differ = np.zeros(len(makers), bool)
+    starts = np.cumsum([0, *(len(node.match.blocks) for node in makers)])
+    for unit, node in enumerate(makers if len(candidate.ranks) > 1 else ()):
+        errors = worst[starts[unit] : starts[unit + 1]]
+        rank[unit], replicas_differ[unit] = _ranks_at_fault(node, errors, candidate, baseline)
+    if len(candidate.ranks) == 1 and candidate.ranks.any():
+        rank[:] = candidate.ranks[0]
+    if len(blocks) > len(makers):
+        parts, worst = _combined(parts, starts[:-1]), np.fmax.reduceat(worst, starts[:-1])
+    return Measured(units, makers, parts, _relative(parts), worst, rank, replicas_differ)
+
+
+def _relative(distances: Distances, steady_for: NDArray[np.intp] | None = None) -> Floats:
+    size = np.where(distances.baseline > 0, distances.baseline, distances.candidate)
+    if steady_for is not None:
+        # A row that happens to be near zero has a huge relative error. Narrow rows often do.
+        counts = np.maximum(distances.compared.sum(axis=1), 1)
+        ordered = np.sort(np.where(distances.compared, size, np.inf), axis=1)
+        typical = np.nan_to_num(ordered[np.arange(len(size)), counts // 2], posinf=0)
+        size = np.maximum(size, (typical * np.clip(4 / steady_for, 0.01, 1))[:, None])
+    errors = np.sqrt(distances.error / np.maximum(size, 1e-90))
+    errors[distances.nonfinite] = np.inf
+    errors[~distances.compared] = np.nan
+    return np.asarray(errors)
+
+
+def _combined(parts: Distances, starts: NDArray[np.intp]) -> Distances:
+    def combine(name: str) -> np.ufunc:
+        if name in ("identical", "exact", "compared", "all_zero"):
+            return np.logical_and
+        if name in ("nonfinite", "baseline_nonfinite", "candidate_only"):
+            return np.logical_or
+        return np.minimum if "min" in name else np.maximum if "max" in name else np.add
+
+    return Distances(
+        *(combine(f.name).reduceat(getattr(parts, f.name), starts) for f in fields(Distances))
+    )
+
+
+def _ranks_at_fault(
+    node: Node, errors: Floats, candidate: Gathered, baseline: Gathered
+) -> tuple[NDArray[np.int32], bool]:
+    """For each column, the rank that is clearly worst. And whether replicas differ in any bit."""
+    blocks = node.match.blocks
+    errors = np.nan_to_num(errors, posinf=1e30)
+    columns = np.arange(errors.shape[1])
+    lanes = np.full(errors.shape, NO_RANK)
+    for number, block in enumerate(blocks):
+        own = {term.lane for term in block.candidate}
+        suspects = own.pop() if len(own) == 1 else suspect_lanes(block, candidate, baseline)
+        lanes[number] = NO_RANK if suspects is None else suspects
+    lane = lanes[errors.argmax(axis=0), columns]
+    differ = False
+    if node.match.placement == "replica":
+        others = np.where(lanes == lane, 0, errors).max(axis=0)
+        lane = np.where(errors.max(axis=0) > 1.5 * others, lane, NO_RANK)
+        hashes: dict[tuple[int, int], set[bytes]] = {}
+        for block in blocks:
+            for term in block.candidate:
+                row = candidate.pool["hash"][places_of(candidate, term)]
+                hashes.setdefault((term.atom, term.offset), set()).add(row.tobytes())
+        whole_baseline = len({term.lane for block in blocks for term in block.baseline}) == 1
+        differ = whole_baseline and any(len(seen) > 1 for seen in hashes.values())
+    return np.where(lane >= 0, candidate.ranks[lane, columns], NO_RANK).astype(np.int32), differ

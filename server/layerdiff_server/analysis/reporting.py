@@ -1,0 +1,199 @@
+"""The verdict, and the report around it."""
+
+import numpy as np
+
+from layerdiff_core.report import CompareOptions, Coverage, Culprit, Layer, Report, RunRef, Verdict
+from layerdiff_server.analysis.alignment import Alignment
+from layerdiff_server.analysis.blame import Blame, assign_blame
+from layerdiff_server.analysis.coverage import coverage_of, why_incomparable, why_no_pass
+from layerdiff_server.analysis.differences import differences
+from layerdiff_server.analysis.evidence import Mark
+from layerdiff_server.analysis.explain import culprit_of, fold, percent
+from layerdiff_server.analysis.graph import Node
+from layerdiff_server.analysis.health import HealthScan
+from layerdiff_server.analysis.limits import UserLimits, Yardstick, finite_median
+from layerdiff_server.analysis.run_index import RunIndex
+from layerdiff_server.analysis.weights import WeightPair, pair_weights
+
+# Rounding builds up through a model to about this many steps.
+_NOISE_STEPS = 10
+_MOST_HINTED = 4
+
+
+def write_report(
+    alignment: Alignment,
+    noise: Alignment | None,
+    health: HealthScan,
+    options: CompareOptions,
+    limits: UserLimits,
+) -> Report:
+    weights = pair_weights(alignment.names, alignment.baseline, alignment.candidate)
+    coverage = coverage_of(alignment)
+    yardstick = Yardstick(noise) if noise else None
+    obstacle = why_incomparable(alignment, coverage, weights)
+    if noise and not noise.compared and not obstacle:
+        obstacle = "The noise run shares no tokens with the baseline. Record it on the same input."
+    blame = Blame([], [])
+    if not obstacle:
+        blame = assign_blame(alignment, _unaccepted(weights, noise), yardstick, limits)
+    listed = [culprit_of(charge, alignment) for charge in blame.charges]
+    if not listed and not obstacle:
+        listed = _thinned_nonfinite(health)
+    culprits = list({culprit.module: culprit for culprit in reversed(listed)}.values())[::-1]
+    verdict, summary = _verdict(alignment, coverage, obstacle, blame, culprits, health)
+    hinted = [culprit.module for culprit in culprits if culprit.module][:_MOST_HINTED]
+    return Report(
+        verdict=verdict,
+        summary=summary,
+        baseline=_reference(alignment.baseline),
+        candidate=_reference(alignment.candidate),
+        noise=_reference(noise.candidate) if noise else None,
+        culprits=culprits,
+        findings=fold(culprits),
+        layers=_layers(alignment, options, yardstick),
+        coverage=coverage,
+        output=alignment.totals.output_effect(alignment.output_module or ""),
+        differences=differences(alignment, weights),
+        health=health.findings(),
+        notes=_notes(alignment, culprits),
+        capture_hint=f"LAYERDIFF_FULL={','.join(hinted)}" if hinted else None,
+    )
+
+
+def _verdict(
+    alignment: Alignment,
+    coverage: Coverage,
+    obstacle: str | None,
+    blame: Blame,
+    culprits: list[Culprit],
+    health: HealthScan,
+) -> tuple[Verdict, str]:
+    if obstacle:
+        return "inconclusive", obstacle
+    scope = f"{_count(coverage.tokens_compared, 'token')} in {_count(coverage.modules_compared, 'module')}"
+    if culprits:
+        first = culprits[0].module or "the root module"
+        if len(culprits) == 1:
+            return "regression", f"{first} adds error beyond rounding. Compared {scope}."
+        return (
+            "regression",
+            f"{len(culprits)} modules add error, starting at {first}. Compared {scope}.",
+        )
+    if blame.bad_inputs:
+        fault = blame.bad_inputs[0]
+        call = fault.node.site.call
+        error = finite_median(alignment.evidence.own[fault.node.site.id][fault.affected])
+        size = f"about {percent(error)} off" if error else "not finite"
+        if not call.module:
+            return (
+                "inconclusive",
+                f"The model's inputs differ ({size}). Give both runs the same input.",
+            )
+        return "regression", (
+            f"The input of {call.label} is {size}, so the fault is in a module before it that was "
+            "not recorded. Record more modules to find it."
+        )
+    if reason := why_no_pass(alignment, coverage):
+        return "inconclusive", f"No fault was found in {scope}, but {reason}."
+    if alignment.totals.all_identical:
+        return "identical", f"All compared rows are bit-identical: {scope}."
+    if health.nonfinite:
+        return "inconclusive", (
+            f"No module adds error in {scope}, but the candidate has NaN or Inf at "
+            f"{next(iter(health.nonfinite))}, where the baseline has them too or lacks the token."
+        )
+    return "within_noise", f"No module adds more error than noise explains. Compared {scope}."
+
+
+def _unaccepted(weights: list[WeightPair], noise: Alignment | None) -> list[WeightPair]:
+    """Without the changes that the known-good run has too."""
+    if noise is None:
+        return weights
+    accepted = {
+        p.path: p.rel_l2 or 0 for p in pair_weights(noise.names, noise.baseline, noise.candidate)
+    }
+    return [pair for pair in weights if (pair.rel_l2 or 0) > 2 * accepted.get(pair.path, 0)]
+
+
+def _thinned_nonfinite(health: HealthScan) -> list[Culprit]:
+    """Thinned tokens are not compared, but they are still watched."""
+    return [
+        Culprit(
+            module=module,
+            first_position=finding.position,
+            explanation="The first NaN or Inf appears here, in a token that thinning left out of the comparison.",
+            signs=["nonfinite"],
+            rank=finding.rank,
+        )
+        for module, finding in health.nonfinite.items()
+        if module in health.nonfinite_in_thinned
+    ][:1]
+
+
+def _layers(
+    alignment: Alignment, options: CompareOptions, yardstick: Yardstick | None
+) -> list[Layer]:
+    evidence = alignment.evidence
+    fair = evidence.columns["fair"]
+    medians, gains = _row_medians(evidence.error[:, fair]), _row_medians(evidence.gains()[:, fair])
+    shown: dict[str, list[Node]] = {}
+    own_gains: dict[str, float] = {}
+    for node in alignment.nodes:
+        if node.site.main and alignment.totals.has(node.site.call.label):
+            shown.setdefault(node.site.call.label, []).append(node)
+        if node.owner and gains[node.site.id] >= own_gains.get(node.owner.label, 0):
+            own_gains[node.owner.label] = gains[node.site.id]
+    layers = []
+    for label, nodes in shown.items():
+        measured = yardstick.at(nodes[0]) if yardstick else None
+        layer = alignment.totals.layer(
+            nodes[0],
+            options.classes,
+            median_row_rel_l2=finite_median(np.array([medians[node.site.id] for node in nodes])),
+            noise_rel_l2=measured.typical if measured else _NOISE_STEPS * nodes[0].step,
+            gain=own_gains.get(label),
+        )
+        layers.append(layer)
+    return layers
+
+
+def _row_medians(matrix: np.ndarray[tuple[int, ...], np.dtype[np.float32]]) -> list[float]:
+    finite = np.isfinite(matrix)
+    ordered = np.sort(np.where(finite, matrix, np.nan), axis=1)
+    if not ordered.shape[1]:
+        return [np.nan] * len(matrix)
+    medians: list[float] = ordered[np.arange(len(matrix)), finite.sum(axis=1) // 2].tolist()
+    return medians
+
+
+def _notes(alignment: Alignment, culprits: list[Culprit]) -> list[str]:
+    evidence, notes = alignment.evidence, []
+    if alignment.candidate_visits.paired_in_order and alignment.compared:
+        notes.append("No input is close to one of the baseline's, so samples were paired in order.")
+    if not evidence.columns["fair"].all():
+        notes.append(
+            f"Culprits, their token counts and the medians come from {len(evidence.columns)} tokens: "
+            "a fair sample and the most suspicious of all. Other metrics cover every token."
+        )
+    differing = (evidence.marks & int(Mark.REPLICAS_DIFFER)).any(axis=1)
+    first = next((node for node in alignment.nodes if differing[node.site.id]), None)
+    if first and not culprits:
+        notes.append(
+            f"Replicas disagree across ranks from {first.site.call.label or 'the root'} on, "
+            "though by no more than rounding."
+        )
+    flips = sum(
+        int((evidence.own[node.site.id] > 0).sum()) for node in alignment.nodes if node.is_decision
+    )
+    if flips and not culprits:
+        notes.append(f"Routers chose other experts {_count(flips, 'time')}, as near ties explain.")
+    return notes
+
+
+def _reference(run: RunIndex) -> RunRef:
+    info = run.source.info
+    return RunRef(id=info.id, name=info.name, project=info.project)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")

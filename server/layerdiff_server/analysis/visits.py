@@ -1,0 +1,166 @@
+"""Visits: each time a token went through a model, found by its name."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerdiff_core.records import TokenFlag
+from layerdiff_core.rows import Rows
+from layerdiff_server.analysis.run_index import PassRef, RunIndex
+
+# Casts move a condition by a few percent. Unrelated inputs are about 1.4 apart.
+CONDITION_TOLERANCE = 0.25
+_SPREAD = 0x9E3779B97F4A7C15
+
+
+@dataclass(eq=False, slots=True)
+class Visit:
+    name: int  # with the condition mixed in
+    ordinal: int  # among its rank's visits of that name
+    parts: list[tuple[PassRef, int]]  # (pass, token's index); several if the step was cut up
+    reach: int
+
+    @property
+    def ref(self) -> PassRef:
+        return self.parts[0][0]
+
+    @property
+    def token(self) -> np.void:
+        token: np.void = self.ref.tokens[self.parts[0][1]]
+        return token
+
+
+class Conditions:
+    """The baseline's float inputs. A sample of any run takes the number of the nearest one."""
+
+    def __init__(self, baseline: RunIndex) -> None:
+        sketches = [ref.conditions for ref in baseline.passes if len(ref.conditions)]
+        self._in_order = _centred(np.concatenate(sketches)) if sketches else np.zeros((0, 32))
+        self._known = np.unique(self._in_order, axis=0)
+
+    def numbers(self, sketches: NDArray[np.float32]) -> list[int | None]:
+        return [self._nearest(sketch) for sketch in _centred(sketches)]
+
+    def number_in_order(self, sample: int) -> int | None:
+        return self._nearest(self._in_order[sample]) if sample < len(self._in_order) else None
+
+    def _nearest(self, sketch: NDArray[np.float64]) -> int | None:
+        if not len(self._known):
+            return None
+        distances = np.linalg.norm(self._known - sketch, axis=1)
+        best = int(distances.argmin())
+        return best if distances[best] <= CONDITION_TOLERANCE * np.linalg.norm(sketch) else None
+
+
+def _centred(sketches: NDArray[np.float32]) -> NDArray[np.float64]:
+    """The mean counts once, not in every bucket, where it would make all photographs alike."""
+    values = np.nan_to_num(sketches.astype(np.float64))
+    mean = values.mean(axis=1, keepdims=True)
+    return np.hstack([values - mean, mean])
+
+
+class Visits:
+    def __init__(self, index: RunIndex, conditions: Conditions) -> None:
+        self.by_name: dict[int, list[Visit]] = {}
+        self.paired_in_order = False
+        self._index = index
+        self._conditions = conditions
+        self._ordinals: Counter[tuple[int, int, str]] = Counter()
+        self._open: dict[tuple[str, str], tuple[int, dict[tuple[int, int], Visit]]] = {}
+        self._samples = 0
+
+    def add(self, passes: list[PassRef]) -> list[Visit]:
+        """Take in new passes and return the new visits."""
+        _link_pipeline_stages(self._index, passes)
+        numbers = [
+            self._conditions.numbers(r.conditions) if len(r.conditions) else [] for r in passes
+        ]
+        flat = [number for listed in numbers for number in listed]
+        if flat and not self.by_name:
+            self.paired_in_order = all(number is None for number in flat)
+        return [v for r, n in zip(passes, numbers, strict=True) for v in self._visits(r, n)]
+
+    def _visits(self, ref: PassRef, numbers: list[int | None]) -> Iterator[Visit]:
+        step, in_step = self._open.get((ref.frame.stream, ref.root), (-1, {}))
+        if step != ref.step:
+            in_step = {}
+            self._open[ref.frame.stream, ref.root] = ref.step, in_step
+        salts = [self._salt(ref, number) for number in numbers]
+        copies: dict[int, int] = {}
+        listed = zip(ref.tokens.tolist(), ref.reach.tolist(), strict=True)
+        for slot, ((name, _, _, _, sequence, _), reach) in enumerate(listed):
+            if not reach:
+                continue
+            name ^= salts[sequence] if salts else 0
+            copy = copies[name] = copies.get(name, -1) + 1
+            visit = in_step.get((name, copy))
+            if visit and not (ref.root and ref.structure.leaves & visit.ref.structure.leaves):
+                visit.parts.append((ref, slot))
+                visit.reach += reach
+                continue
+            key = (name, ref.rank, ref.root)
+            visit = in_step[name, copy] = Visit(name, self._ordinals[key], [(ref, slot)], reach)
+            self._ordinals[key] += 1
+            self.by_name.setdefault(name, []).append(visit)
+            yield visit
+
+    def _salt(self, ref: PassRef, number: int | None) -> int:
+        if self.paired_in_order and (ref.tokens["flags"] & int(TokenFlag.ANONYMOUS)).all():
+            number = self._conditions.number_in_order(self._samples)
+        self._samples += 1
+        return ((-self._samples if number is None else number + 1) * _SPREAD) % (1 << 64)
+
+
+def _link_pipeline_stages(index: RunIndex, passes: list[PassRef]) -> None:
+    """A later stage has no token ids, but its input rows are an earlier stage's output rows."""
+    ranks = {ref.rank for ref in passes}
+    if len(ranks) < 2 or not any(_is_anonymous(ref) for ref in passes if ref.rank > min(ranks)):
+        return
+    senders: dict[int, tuple[PassRef, int]] = {}
+    for ref in passes:
+        item = index.load(ref)
+        top_level = [call for call in item.layout.calls if call.parent < 0]
+        received = [tensor for call in top_level[:1] for _, tensor in call.inputs]
+        for tensor in received if _is_anonymous(ref) else ():
+            found = {
+                slot: senders[digest]
+                for slot, digest in _row_hashes(
+                    item.rows_of(tensor), item.axes, item.layout.tensors[tensor].axis
+                )
+                if digest in senders
+                and not senders[digest][0].structure.leaves & ref.structure.leaves
+            }
+            if found:
+                _adopt_tokens(ref, found)
+                break
+        for tensor in [tensor for call in top_level[-1:] for _, tensor in call.outputs]:
+            axis = item.layout.tensors[tensor].axis
+            for slot, digest in _row_hashes(item.rows_of(tensor), item.axes, axis):
+                senders[digest] = ref, slot
+
+
+def _is_anonymous(ref: PassRef) -> bool:
+    return bool(ref.root) and bool((ref.tokens["flags"] & int(TokenFlag.ANONYMOUS)).all())
+
+
+def _row_hashes(rows: Rows, axes: NDArray[np.int32], axis: int) -> list[tuple[int, int]]:
+    if axis < 0:
+        return []
+    slots = np.flatnonzero(axes[axis] >= 0)
+    return list(zip(slots.tolist(), rows["hash"][0, axes[axis, slots]].tolist(), strict=True))
+
+
+def _adopt_tokens(ref: PassRef, found: dict[int, tuple[PassRef, int]]) -> None:
+    sender = next(iter(found.values()))[0]
+    for slot in range(len(ref.tokens)):
+        if slot in found and found[slot][0].rank == sender.rank:
+            ref.tokens[slot] = found[slot][0].tokens[found[slot][1]]
+            ref.reach[slot] *= found[slot][0].reach[found[slot][1]] > 0
+        else:
+            ref.reach[slot] = 0
+    fits = ref.tokens["sequence"].max() < len(sender.conditions)
+    ref.conditions = sender.conditions if fits else sender.conditions[:0]
+    ref.requests = sender.requests
