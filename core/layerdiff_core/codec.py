@@ -106,6 +106,11 @@ def decode_frame(data: bytes) -> Frame:
         raise FrameError(f"The frame is not valid at {place!r}: {first['msg'][:200]}.") from None
 
 
+def frame_checksum(data: bytes) -> int:
+    """The checksum that a frame carries, which tells a resent frame from a different one."""
+    return int(_PREFIX.unpack_from(data)[2])
+
+
 class _Reader:
     def __init__(self, data: memoryview) -> None:
         self.rest = data

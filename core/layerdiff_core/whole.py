@@ -19,6 +19,18 @@ _PLAIN = {
 
 def whole_tensors(item: Pass) -> dict[int, NDArray[Any]]:
     """By tensor index, as [rows, width]. bfloat16 and float8 are widened to float32."""
+    return {
+        index: _values(entry["data"], entry["dtype"]).reshape(entry["shape"])
+        for index, entry in _entries(item).items()
+    }
+
+
+def check_whole_tensors(item: Pass) -> list[int]:
+    """The indices of the tensors kept whole. Raises `FrameError` if one could not be read."""
+    return sorted(_entries(item))
+
+
+def _entries(item: Pass) -> dict[int, dict[str, Any]]:
     if not item.whole:
         return {}
     try:
@@ -31,7 +43,9 @@ def whole_tensors(item: Pass) -> dict[int, NDArray[Any]]:
         spec = specs.get(key)
         if spec is None or list(entry["shape"]) != [spec.rows, spec.width]:
             raise FrameError("A whole tensor does not fit the layout of its pass.")
-        tensors[int(key)] = _values(entry["data"], entry["dtype"]).reshape(spec.rows, spec.width)
+        if entry["dtype"] not in (*_PLAIN, "BF16", "F8_E4M3", "F8_E5M2"):
+            raise FrameError(f"A whole tensor has dtype {entry['dtype']}. Store it as float32.")
+        tensors[int(key)] = entry
     return tensors
 
 
@@ -40,9 +54,7 @@ def _values(data: bytes, dtype: str) -> NDArray[Any]:
         return np.frombuffer(data, _PLAIN[dtype])
     if dtype == "BF16":
         return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
-    if dtype in ("F8_E4M3", "F8_E5M2"):
-        return _float8_table(dtype)[np.frombuffer(data, np.uint8)]
-    raise FrameError(f"A whole tensor has dtype {dtype}. Store it as float32.")
+    return _float8_table(dtype)[np.frombuffer(data, np.uint8)]
 
 
 @cache

@@ -1,0 +1,6 @@
+"""Alembic's entry point. `layerdiff_server.store.migrate` supplies the connection and its lock."""
+
+from alembic import context
+
+context.configure(connection=context.config.attributes["connection"], render_as_batch=True)
+context.run_migrations()

@@ -1,0 +1,21 @@
+"""What the API's routers share."""
+
+from typing import Any
+
+from fastapi import APIRouter
+
+from layerdiff_core.api import Problem
+
+
+def api_router(tag: str) -> APIRouter:
+    problems: dict[int | str, dict[str, Any]] = {
+        "4XX": {"model": Problem, "description": "The request is refused."},
+        503: {"model": Problem, "description": "Storage is away. Try again after Retry-After."},
+    }
+    return APIRouter(prefix="/api/v1", tags=[tag], responses=problems)
+
+
+def binary(media_type: str) -> dict[str, Any]:
+    """OpenAPI's description of a body of bytes."""
+    schema = {"type": "string", "format": "binary"}
+    return {"content": {media_type: {"schema": schema}}}

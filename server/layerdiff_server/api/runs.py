@@ -1,0 +1,116 @@
+"""Runs: finding, tagging, steering, exporting and deleting them."""
+
+from typing import Annotated
+
+from fastapi import Path, Query, Response
+from fastapi.responses import StreamingResponse
+
+from layerdiff_core import archive, codec, limits
+from layerdiff_core.api import Control, ControlChange, FrameEntry, Page, Run, RunChange
+from layerdiff_core.context_filter import ContextFilter
+from layerdiff_core.frame import FrameKey, HexId, Name
+from layerdiff_core.report import Verdict
+from layerdiff_core.rules import Rules
+from layerdiff_core.steps import Steps
+from layerdiff_server.api.routing import api_router, binary
+from layerdiff_server.store import frames, listing, runs, transfer
+from layerdiff_server.web.dependencies import Admin, Paging, Reader, RunInPath, SenderOrReader
+
+router = api_router("runs")
+
+Tags = Annotated[
+    list[Name],
+    Query(default_factory=list, max_length=limits.TAGS, description="Runs with all of these."),
+]
+
+
+@router.get("/runs")
+def list_runs(
+    ctx: Reader,
+    page: Paging,
+    tag: Tags,
+    name: Name | None = None,
+    search: Annotated[
+        str | None, Query(max_length=limits.NAME_LENGTH, description="In name, tag or model.")
+    ] = None,
+    verdict: Verdict | None = None,
+) -> Page[Run]:
+    """The project's runs, newest first."""
+    return listing.list_runs(
+        ctx.store,
+        ctx.project,
+        limit=page.limit,
+        offset=page.offset,
+        tags=tag,
+        name=name,
+        search=search,
+        verdict=verdict,
+    )
+
+
+@router.get("/runs/{run}")
+def get_run(ctx: Reader, run: RunInPath) -> Run:
+    """A name means the newest run of that name."""
+    return listing.describe_run(ctx.store, ctx.run_in_path(run))
+
+
+@router.patch("/runs/{run}")
+def change_run(ctx: Admin, run: RunInPath, change: RunChange) -> Run:
+    """Replace the run's tags."""
+    record = ctx.run_in_path(run)
+    runs.set_tags(ctx.store, record, change.tags)
+    return listing.describe_run(ctx.store, record)
+
+
+@router.delete("/runs/{run}", status_code=204)
+def delete_run(ctx: Admin, run: RunInPath) -> None:
+    """Delete the run and its comparisons. A baseline or noise run is refused."""
+    runs.delete_run(ctx.store, ctx.run_in_path(run))
+    ctx.store.db.release_space()
+
+
+@router.get("/runs/{run}/control")
+def get_control(ctx: SenderOrReader, run: RunInPath) -> Control:
+    """The overrides that the run's agents poll for."""
+    return runs.get_control(ctx.store, ctx.run_in_path(run))
+
+
+@router.put("/runs/{run}/control")
+def change_control(ctx: Admin, run: RunInPath, change: ControlChange) -> Control:
+    """Turn recording on or off, or refilter it, in a live process. Absent keys stay."""
+    for rules in (change.include, change.exclude, change.full):
+        Rules.parse(rules or "")
+    Steps.parse(change.steps or "")
+    ContextFilter.parse(change.filter or "")
+    return runs.change_control(ctx.store, ctx.run_in_path(run), change)
+
+
+@router.get("/runs/{run}/frames")
+def list_frames(ctx: Reader, run: RunInPath, page: Paging) -> Page[FrameEntry]:
+    return frames.list_frames(ctx.store, ctx.run_in_path(run), page.limit, page.offset)
+
+
+@router.get(
+    "/runs/{run}/frames/{stream}/{seq}",
+    response_class=Response,
+    responses={200: binary(codec.MEDIA_TYPE)},
+)
+def get_frame(
+    ctx: Reader, run: RunInPath, stream: HexId, seq: Annotated[int, Path(ge=0, lt=1 << 31)]
+) -> Response:
+    """A frame, byte for byte as it was sent."""
+    data = ctx.source(ctx.run_in_path(run)).read_frame(FrameKey(stream, seq))
+    return Response(data, media_type=codec.MEDIA_TYPE)
+
+
+@router.get(
+    "/runs/{run}/export", response_class=Response, responses={200: binary(archive.MEDIA_TYPE)}
+)
+def export_run(ctx: Reader, run: RunInPath) -> Response:
+    """The run as one file, for `POST /api/v1/import`."""
+    record = ctx.run_in_path(run)
+    return StreamingResponse(
+        transfer.export_run(ctx.store, record),
+        media_type=archive.MEDIA_TYPE,
+        headers={"Content-Disposition": f'attachment; filename="{record.id}{archive.SUFFIX}"'},
+    )

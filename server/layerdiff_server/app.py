@@ -1,0 +1,53 @@
+"""The FastAPI application."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import anyio
+from fastapi import FastAPI
+from fastapi_offline import FastAPIOffline
+
+from layerdiff_core import __version__
+from layerdiff_server import dashboard
+from layerdiff_server.api import admin, comparisons, ingest, probes, projects, results, runs
+from layerdiff_server.jobs.comparer import WAITING_REQUESTS
+from layerdiff_server.services import Services
+from layerdiff_server.store.tokens import Gate
+from layerdiff_server.web.addresses import Addresses
+from layerdiff_server.web.guards import Guards
+from layerdiff_server.web.login import Login
+from layerdiff_server.web.observe import Observe
+from layerdiff_server.web.problems import handle_errors
+
+
+def create_app(services: Services, admin_token: str, prefix: str = "") -> FastAPI:
+    """The caller starts and closes `services`. `prefix` is empty, or like "/layerdiff"."""
+    app = FastAPIOffline(
+        title="layerdiff",
+        version=__version__,
+        summary="Finds the layer at fault when a model's inference drifts.",
+        redoc_url=None,
+        static_url="/docs/static",
+        redirect_slashes=False,  # behind a proxy the redirect would name the wrong host
+        generate_unique_id_function=lambda route: route.name,
+        lifespan=_lifespan,
+    )
+    app.state.services = services
+    app.state.gate = Gate(services.store, admin_token)
+    app.state.ingest_budgets = ingest.IngestBudgets()
+    for part in (ingest, runs, results, comparisons, projects, admin, probes, dashboard):
+        app.include_router(part.router)
+    handle_errors(app)
+    # The last one added sees a request first.
+    app.add_middleware(Login)
+    app.add_middleware(Guards)
+    app.add_middleware(Addresses, prefix=prefix)
+    app.add_middleware(Observe, metrics=services.metrics)
+    return app
+
+
+@asynccontextmanager
+async def _lifespan(_: FastAPI) -> AsyncIterator[None]:
+    # Each request that waits for a comparison holds a thread; the others must still find one.
+    anyio.to_thread.current_default_thread_limiter().total_tokens += WAITING_REQUESTS
+    yield

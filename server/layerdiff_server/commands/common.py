@@ -1,0 +1,63 @@
+"""What the server's verbs share."""
+
+import argparse
+import logging
+import re
+import signal
+import threading
+
+from layerdiff_core.api import Retention
+from layerdiff_core.errors import LayerdiffError
+from layerdiff_core.typed_text import SettingError, clean, parse_size
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_WORDS = "seconds?|secs?|s|minutes?|mins?|m|hours?|h|days?|d|weeks?|w"
+
+
+def add_retention(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--max-age", metavar="AGE", help="delete runs that have been silent for longer: 12h, 30d"
+    )
+    parser.add_argument(
+        "--max-size", metavar="SIZE", help="delete the oldest runs until the rest fit: 50GB"
+    )
+
+
+def retention(args: argparse.Namespace) -> Retention | None:
+    if args.max_age is None and args.max_size is None:
+        return None
+    return Retention(
+        max_age_seconds=None if args.max_age is None else _age(args.max_age),
+        max_bytes=None if args.max_size is None else _size(args.max_size),
+    )
+
+
+def log_to_stderr(*, requests: bool = False) -> None:
+    # Not the root logger: httpx would log the webhook's address, which is often a secret.
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    for name, level in (("layerdiff", logging.INFO), ("uvicorn", logging.WARNING)):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(level)
+    logging.getLogger("layerdiff.access").disabled = not requests
+
+
+def _age(text: str) -> float:
+    match = re.fullmatch(rf"([0-9]{{1,5}}(?:\.[0-9]+)?) *({_WORDS})", clean(text).lower())
+    if match is None:
+        raise LayerdiffError(f"--max-age {text!r} is not an age. Write it as 90m, 12h, 30d or 8w.")
+    return float(match[1]) * _SECONDS[match[2][0]]
+
+
+def _size(text: str) -> int:
+    try:
+        return min(parse_size(clean(text)), 1 << 52)
+    except SettingError as error:
+        raise LayerdiffError(f"--max-size {text!r} is not a size. {error}") from None
+
+
+def stop_on_sigterm() -> None:
+    """Take SIGTERM like Ctrl-C, so that leases are handed back and the exit code is 0."""
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)

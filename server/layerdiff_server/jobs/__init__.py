@@ -1,0 +1,1 @@
+"""Work in the background: scheduling, comparing, announcing and taking in the spool."""

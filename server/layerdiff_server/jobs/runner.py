@@ -1,0 +1,150 @@
+"""Carrying out one leased comparison."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from layerdiff_core.errors import LayerdiffError
+from layerdiff_server.errors import UnavailableError
+from layerdiff_server.jobs.announcer import announce_if_standing
+from layerdiff_server.jobs.loop import log
+from layerdiff_server.metrics import Metrics
+from layerdiff_server.store import outcomes, queue
+from layerdiff_server.store.frames import StoredRun
+from layerdiff_server.store.listing import describe_run
+from layerdiff_server.store.queue import Lease, LeaseLostError
+from layerdiff_server.store.store import Store
+
+if TYPE_CHECKING:
+    from layerdiff_server.analysis.comparison import Comparison
+
+_KEPT_COMPARISONS = 16
+_KEPT_SECONDS = 120
+_HEARTBEAT_SECONDS = 0.5
+_RETRY_SECONDS = 2.0
+_SHORTEST_PAUSE = 0.5
+
+
+@dataclass
+class _Progress:
+    """A comparison of a growing run, kept so that the next round reads only the new frames."""
+
+    comparison: "Comparison"
+    tiles: outcomes.TileSet = field(default_factory=outcomes.TileSet)
+    used_at: float = 0.0
+
+
+class Runner:
+    def __init__(self, store: Store, metrics: Metrics) -> None:
+        self._store, self._metrics = store, metrics
+        self._kept: dict[int, _Progress] = {}
+        self._lock = threading.Lock()
+        self.is_stopping = False
+
+    def run(self, lease: Lease) -> None:
+        """Store the report, or why there is none. After an outage the job stays queued."""
+        try:
+            with self._heartbeat(lease) as report_progress:
+                self._compare(lease, report_progress)
+        except LeaseLostError:
+            queue.release(self._store, lease, 0)
+        except UnavailableError:
+            with suppress(UnavailableError):  # then the lease runs out by itself
+                queue.release(self._store, lease, _RETRY_SECONDS)
+            raise
+        except Exception as error:
+            self._fail(lease, error)
+
+    def stop(self) -> None:
+        """Have running jobs hand their leases back."""
+        self.is_stopping = True
+
+    def forget_idle(self) -> None:
+        with self._lock:
+            recent = list(self._kept.items())[-_KEPT_COMPARISONS:]
+            since = time.monotonic() - _KEPT_SECONDS
+            self._kept = {pk: kept for pk, kept in recent if kept.used_at > since}
+
+    def _compare(self, lease: Lease, report_progress: Callable[[float], None]) -> None:
+        store, started = self._store, time.monotonic()
+        if lease.pairing.is_answered_by(lease.row) and lease.row.error is None:
+            with store.db.write() as connection:
+                queue.finish(store, connection, lease, 0)
+            return
+        progress = self._resumed(lease) or self._begun(lease)
+        for tile in progress.comparison.advance(report_progress):
+            outcomes.add_tile(store, lease, progress.tiles, tile)
+        report = progress.comparison.report()
+        seconds = time.monotonic() - started
+        is_live = describe_run(store, lease.pairing.candidate).state == "live"
+        with store.db.write() as connection:
+            # Resting as long as it worked keeps one growing run from taking a whole worker.
+            pause = max(seconds, _SHORTEST_PAUSE)
+            outcomes.save_report(store, connection, lease, progress.tiles, report, pause)
+            if report.verdict == "regression":
+                announce_if_standing(store, connection, lease.pairing)
+        self._metrics.comparisons.labels(report.verdict).observe(seconds)
+        if is_live:
+            progress.used_at = time.monotonic()
+            with self._lock:
+                self._kept[lease.row.pk] = progress
+            self.forget_idle()
+
+    def _resumed(self, lease: Lease) -> _Progress | None:
+        with self._lock:
+            kept = self._kept.pop(lease.row.pk, None)
+        stored = (lease.row.generation, lease.row.tile_count)
+        if kept and (kept.tiles.generation, kept.tiles.count) == stored:
+            return kept if kept.comparison.is_current() else None
+        return None  # another worker has had the job in between
+
+    def _begun(self, lease: Lease) -> _Progress:
+        # Imported here so that commands that compare nothing start sooner.
+        from layerdiff_server.analysis.comparison import Comparison
+
+        pairing = lease.pairing
+        baseline = StoredRun(self._store, pairing.baseline)
+        candidate = StoredRun(self._store, pairing.candidate)
+        noise = pairing.noise and StoredRun(self._store, pairing.noise)
+        return _Progress(Comparison(baseline, candidate, noise, pairing.options))
+
+    def _fail(self, lease: Lease, error: Exception) -> None:
+        message = str(error)
+        if not isinstance(error, LayerdiffError):
+            log.error("Comparing run %s failed.", lease.pairing.candidate.id, exc_info=error)
+            message = (
+                f"{type(error).__name__}: {error}. This is a bug in layerdiff; please report it."
+            )
+        self._metrics.comparison_failures.inc()
+        with suppress(LeaseLostError):
+            outcomes.save_failure(self._store, lease, message, _RETRY_SECONDS)
+
+    @contextmanager
+    def _heartbeat(self, lease: Lease) -> Iterator[Callable[[float], None]]:
+        """Renew the lease from another thread, since one step of the work may outlast it."""
+        done, lost = threading.Event(), threading.Event()
+        fraction = 0.0
+
+        def report_progress(value: float) -> None:
+            nonlocal fraction
+            fraction = float(value)
+            if lost.is_set() or self.is_stopping:
+                raise LeaseLostError
+
+        def beat() -> None:
+            while not done.wait(_HEARTBEAT_SECONDS):
+                try:
+                    with suppress(UnavailableError), self._store.db.write() as connection:
+                        queue.renew(self._store, connection, lease, progress=fraction)
+                except LeaseLostError:
+                    return lost.set()
+            return None
+
+        threading.Thread(target=beat, name="layerdiff-heartbeat", daemon=True).start()
+        try:
+            yield report_progress
+        finally:
+            done.set()

@@ -1,0 +1,1 @@
+"""What one run reports beside its summaries: checks, metrics, gradients and whole tensors."""

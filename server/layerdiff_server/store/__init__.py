@@ -1,0 +1,1 @@
+"""Everything that is kept: runs, frames, comparisons and tokens, on SQLite or Postgres."""

@@ -1,0 +1,90 @@
+"""Reading stored frames and their events."""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic import ConfigDict, TypeAdapter
+from sqlalchemy import ColumnElement, Row, func, select
+
+from layerdiff_core.api import FrameEntry, Page
+from layerdiff_core.events import Event, EventModel
+from layerdiff_core.frame import FrameKey, RunInfo
+from layerdiff_server.errors import NotFoundError, UnavailableError
+from layerdiff_server.store.runs import RunRecord
+from layerdiff_server.store.schema import frames
+from layerdiff_server.store.store import Store
+
+EVENTS = TypeAdapter(list[Event], config=ConfigDict(ser_json_inf_nan="constants"))
+
+_Kind = TypeVar("_Kind", bound=EventModel)
+_IN_ORDER = (frames.c.stream, frames.c.seq)
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """A `RunSource`. It follows the run as it grows."""
+
+    store: Store
+    run: RunRecord
+
+    @property
+    def info(self) -> RunInfo:
+        return self.run.info
+
+    def frame_keys(self) -> list[FrameKey]:
+        return _keys(self.store, self.run)
+
+    def keys_with_whole_tensors(self) -> list[FrameKey]:
+        return _keys(self.store, self.run, frames.c.has_whole)
+
+    def read_frame(self, key: FrameKey) -> bytes:
+        found = _columns(self.store, self.run, key, frames.c.object_key, frames.c.data)
+        if found.object_key is None:
+            return bytes(found.data)
+        if self.store.bucket is None:
+            raise UnavailableError(
+                f'The frames of run "{self.run.name}" are in S3. Set LAYERDIFF_S3_URL here too.'
+            )
+        return self.store.bucket.get(found.object_key)
+
+
+def events(store: Store, run: RunRecord, kind: type[_Kind]) -> Iterator[tuple[int, _Kind]]:
+    """The run's events of one class, each with its rank, in order within each process."""
+    name = kind.model_fields["kind"].default
+    for key in _keys(store, run, frames.c.event_kinds.contains(f" {name} ", autoescape=True)):
+        found = _columns(store, run, key, frames.c.rank, frames.c.events)
+        for event in EVENTS.validate_json(zlib.decompress(found.events)):
+            if isinstance(event, kind):
+                yield found.rank, event
+
+
+def list_frames(store: Store, run: RunRecord, limit: int, offset: int) -> Page[FrameEntry]:
+    of_run = frames.c.run_pk == run.pk
+    query = select(*_IN_ORDER, frames.c.rank, frames.c.bytes).where(of_run).order_by(*_IN_ORDER)
+    with store.db.read() as connection:
+        rows = connection.execute(query.limit(limit).offset(offset)).mappings()
+        items = [FrameEntry.model_validate(row) for row in rows]
+        total = connection.execute(select(func.count()).where(of_run)).scalar_one()
+    return Page[FrameEntry](items=items, total=total, limit=limit, offset=offset)
+
+
+def _keys(store: Store, run: RunRecord, *where: ColumnElement[bool]) -> list[FrameKey]:
+    query = select(*_IN_ORDER).where(frames.c.run_pk == run.pk, *where).order_by(*_IN_ORDER)
+    with store.db.read() as connection:
+        return [FrameKey(*row) for row in connection.execute(query)]
+
+
+def _columns(store: Store, run: RunRecord, key: FrameKey, *columns: ColumnElement[Any]) -> Row[Any]:
+    query = select(*columns).where(
+        frames.c.run_pk == run.pk, frames.c.stream == key.stream, frames.c.seq == key.seq
+    )
+    with store.db.read() as connection:
+        found = connection.execute(query).first()
+    if found is None:
+        raise NotFoundError(
+            f'Run "{run.name}" has no frame {key.seq} in stream {key.stream}. '
+            "It has not arrived, or the run has been deleted."
+        )
+    return found

@@ -1,0 +1,148 @@
+"""A project's runs, each with its verdict against the baseline."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Join, Row, and_, false, func, or_, select
+
+from layerdiff_core.api import Page, Run
+from layerdiff_core.report import Verdict
+from layerdiff_server.analysis import ANALYSIS_VERSION
+from layerdiff_server.errors import NotFoundError
+from layerdiff_server.store import schema
+from layerdiff_server.store.projects import Setup, read_project
+from layerdiff_server.store.runs import NEWEST_FIRST, RunRecord
+from layerdiff_server.store.schema import comparisons, runs
+from layerdiff_server.store.store import Store
+
+_LIVE_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Standing:
+    """SQL for how runs stand against their project's baseline."""
+
+    setup: Setup | None
+
+    @property
+    def runs_with_comparisons(self) -> Join:
+        key = self.setup.key if self.setup else ""
+        matches = and_(comparisons.c.setup == key, comparisons.c.candidate_pk == runs.c.pk)
+        return runs.outerjoin(comparisons, matches)
+
+    @property
+    def is_baseline(self) -> ColumnElement[bool]:
+        return runs.c.pk == (self.setup.baseline.pk if self.setup else 0)
+
+    @property
+    def pending(self) -> ColumnElement[bool]:
+        """Read from the frame counts, not from the queue, so it is right before any job exists."""
+        if self.setup is None:
+            return false()
+        stale = or_(
+            comparisons.c.verdict.is_(None),
+            comparisons.c.analysis_version != ANALYSIS_VERSION,
+            comparisons.c.candidate_frames < runs.c.frames,
+            comparisons.c.setup_frames < self.setup.frames,
+        )
+        return and_(~self.is_baseline, stale)
+
+
+def list_runs(
+    store: Store,
+    project: str,
+    *,
+    limit: int = 100,
+    offset: int = 0,
+    tags: Sequence[str] = (),
+    name: str | None = None,
+    search: str | None = None,
+    verdict: Verdict | None = None,
+) -> Page[Run]:
+    """Newest first."""
+    where = [runs.c.project == project, *map(has_tag, tags)]
+    if name is not None:
+        where.append(runs.c.name == name)
+    if search:
+        where.append(_mentions(search))
+    with store.db.read() as connection:
+        standing = Standing(read_project(connection, project).setup)
+        counted = select(func.count()).select_from(runs)
+        if verdict:
+            where += [comparisons.c.verdict == verdict, ~standing.is_baseline]
+            counted = counted.select_from(standing.runs_with_comparisons)
+        total = connection.execute(counted.where(*where)).scalar_one()
+        items = _described(connection, standing, where, limit, offset)
+    return Page[Run](items=items, total=total, limit=limit, offset=offset)
+
+
+def describe_run(store: Store, run: RunRecord) -> Run:
+    with store.db.read() as connection:
+        standing = Standing(read_project(connection, run.project).setup)
+        for described in _described(connection, standing, [runs.c.pk == run.pk], 1, 0):
+            return described
+    raise NotFoundError(f'Run "{run.name}" has just been deleted.')
+
+
+def has_tag(tag: str) -> ColumnElement[bool]:
+    return runs.c.pk.in_(select(schema.tags.c.run_pk).where(schema.tags.c.tag == tag))
+
+
+def tags_by_run(connection: Connection, pks: Sequence[int]) -> dict[int, list[str]]:
+    found = defaultdict(list)
+    for pk, tag in sorted(
+        connection.execute(select(schema.tags).where(schema.tags.c.run_pk.in_(pks)))
+    ):
+        found[pk].append(tag)
+    return found
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, timezone.utc)
+
+
+def _mentions(text: str) -> ColumnElement[bool]:
+    tagged = select(schema.tags.c.run_pk).where(schema.tags.c.tag.icontains(text, autoescape=True))
+    return or_(
+        runs.c.name.icontains(text, autoescape=True),
+        runs.c.model.icontains(text, autoescape=True),
+        runs.c.id.startswith(text, autoescape=True) if len(text) >= 8 else false(),
+        runs.c.pk.in_(tagged),
+    )
+
+
+def _described(
+    connection: Connection,
+    standing: Standing,
+    where: Sequence[ColumnElement[bool]],
+    limit: int,
+    offset: int,
+) -> list[Run]:
+    query = select(
+        runs,
+        comparisons.c.verdict,
+        standing.pending.label("pending"),
+        standing.is_baseline.label("is_baseline"),
+    ).select_from(standing.runs_with_comparisons)
+    query = query.where(*where).order_by(*NEWEST_FIRST).limit(limit).offset(offset)
+    rows = connection.execute(query).all()
+    tags = tags_by_run(connection, [row.pk for row in rows])
+    return [_run(row, tags[row.pk]) for row in rows]
+
+
+def _run(row: Row[Any], tags: list[str]) -> Run:
+    state = "live" if time.time() - row.updated_at < _LIVE_SECONDS else "idle"
+    return Run.model_validate(
+        {
+            **row._mapping,
+            "tags": tags,
+            "started_at": moment(row.started_at),
+            "updated_at": moment(row.updated_at),
+            "state": "finished" if row.goodbyes >= max(row.streams, 1) else state,
+            "verdict": None if row.is_baseline else row.verdict,
+        }
+    )

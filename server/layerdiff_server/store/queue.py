@@ -1,0 +1,176 @@
+"""Comparisons as jobs. A request takes a ticket; a worker leases the job and serves the tickets."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Row, and_, case, exc, func, select, update
+
+from layerdiff_core.report import CompareOptions
+from layerdiff_server.analysis import ANALYSIS_VERSION
+from layerdiff_server.errors import NotFoundError
+from layerdiff_server.store.projects import Setup
+from layerdiff_server.store.runs import RunRecord, run_by_pk
+from layerdiff_server.store.schema import comparisons
+from layerdiff_server.store.store import Store
+
+LEASE_SECONDS = 10.0  # how long the job of a killed worker waits
+
+_FREE_ATTEMPTS = 5  # a job that keeps killing its workers then waits longer each time
+_DELETED = "The comparison is gone: one of its runs was deleted, or it expired. Start it again."
+
+
+@dataclass(frozen=True)
+class Pairing(Setup):
+    candidate: RunRecord
+
+    @property
+    def row(self) -> ColumnElement[bool]:
+        return and_(
+            comparisons.c.setup == self.key, comparisons.c.candidate_pk == self.candidate.pk
+        )
+
+    def is_answered_by(self, row: Row[Any]) -> bool:
+        """Whether the stored outcome has seen every frame that this pairing has."""
+        return bool(
+            row.analysis_version == ANALYSIS_VERSION
+            and row.candidate_frames >= self.candidate.frames
+            and row.setup_frames >= self.frames
+        )
+
+
+@dataclass(frozen=True)
+class Lease:
+    id: str
+    row: Row[Any]  # as it was claimed
+    pairing: Pairing
+
+    @property
+    def held(self) -> ColumnElement[bool]:
+        return and_(comparisons.c.pk == self.row.pk, comparisons.c.lease == self.id)
+
+
+class LeaseLostError(Exception):
+    """Another worker has taken the job, or its comparison was deleted."""
+
+
+def find(store: Store, which: ColumnElement[bool]) -> Row[Any] | None:
+    """The comparison's row, with `leased` added."""
+    leased = (comparisons.c.lease_until > store.db.now()).label("leased")
+    with store.db.read() as connection:
+        return connection.execute(select(comparisons, leased).where(which)).first()
+
+
+def get(store: Store, pk: int) -> Row[Any]:
+    if (row := find(store, comparisons.c.pk == pk)) is None:
+        raise NotFoundError(_DELETED)
+    return row
+
+
+def pairing_of(connection: Connection, row: Row[Any]) -> Pairing:
+    return Pairing(
+        run_by_pk(connection, row.baseline_pk),
+        row.noise_pk and run_by_pk(connection, row.noise_pk),
+        CompareOptions.model_validate_json(row.options),
+        run_by_pk(connection, row.candidate_pk),
+    )
+
+
+def enqueue(
+    store: Store, connection: Connection, setup: Setup, candidates: Sequence[int], *, urgent: bool
+) -> None:
+    """Take a ticket for each candidate. Urgent jobs go before all the others."""
+    due_at = 0.0 if urgent else connection.execute(select(store.db.now())).scalar_one()
+    shared = {
+        "setup": setup.key,
+        "baseline_pk": setup.baseline.pk,
+        "noise_pk": setup.noise and setup.noise.pk,
+        "options": setup.options.model_dump_json(exclude_defaults=True),
+        "due_at": due_at,
+        "requested": 1,
+        **dict.fromkeys(
+            ("served", "lease_until", "attempts", "progress", "tile_count", "bytes"), 0
+        ),
+    }
+    upsert = store.db.insert(comparisons).on_conflict_do_update(
+        index_elements=["setup", "candidate_pk"],
+        set_={
+            "requested": comparisons.c.requested + 1,
+            "due_at": due_at if urgent else func.coalesce(comparisons.c.due_at, due_at),
+        },
+    )
+    connection.execute(upsert, [{**shared, "candidate_pk": pk} for pk in sorted(candidates)])
+
+
+def request(store: Store, pairing: Pairing) -> tuple[int, int]:
+    """Queue the comparison urgently, and give its key and the ticket."""
+    try:
+        with store.db.write() as connection:
+            enqueue(store, connection, pairing, [pairing.candidate.pk], urgent=True)
+            query = select(comparisons.c.pk, comparisons.c.requested).where(pairing.row)
+            pk, ticket = connection.execute(query).one()
+    except exc.IntegrityError:
+        raise NotFoundError(_DELETED) from None
+    return pk, ticket
+
+
+def enqueue_all(store: Store, connection: Connection, setup: Setup) -> None:
+    """Take a ticket for every comparison that exists under the setup."""
+    due_at = func.coalesce(comparisons.c.due_at, store.db.now())
+    connection.execute(
+        update(comparisons)
+        .where(comparisons.c.setup == setup.key)
+        .values(requested=comparisons.c.requested + 1, due_at=due_at)
+    )
+
+
+def claim(store: Store, pk: int | None = None, *, urgent_only: bool = False) -> Lease | None:
+    """Lease the job that is most overdue, or the given one even before its time."""
+    now = store.db.now()
+    wanted = comparisons.c.due_at <= (0 if urgent_only else now)
+    if pk is not None:
+        wanted = and_(comparisons.c.pk == pk, comparisons.c.due_at.is_not(None))
+    free = select(comparisons).where(wanted, comparisons.c.lease_until <= now)
+    free = free.order_by(comparisons.c.due_at, comparisons.c.pk.desc()).limit(1)
+    with store.db.read() as connection:  # an idle worker never takes SQLite's write lock
+        if connection.execute(free).first() is None:
+            return None
+    with store.db.write() as connection:
+        row = connection.execute(free.with_for_update(skip_locked=True, key_share=True)).first()
+        if row is None:
+            return None
+        lease = Lease(secrets.token_hex(16), row, pairing_of(connection, row))
+        values = {"lease": lease.id, "lease_until": store.db.now() + LEASE_SECONDS, "progress": 0}
+        values["attempts"] = row.attempts + 1
+        if row.attempts >= _FREE_ATTEMPTS:
+            values["due_at"] = now + LEASE_SECONDS * 2 ** min(row.attempts - _FREE_ATTEMPTS, 8)
+        connection.execute(update(comparisons).where(comparisons.c.pk == row.pk).values(values))
+    return lease
+
+
+def renew(store: Store, connection: Connection, lease: Lease, /, **values: Any) -> None:
+    """Extend the lease. Every write for a job starts here, so a replaced worker writes nothing."""
+    values.setdefault("lease_until", store.db.now() + LEASE_SECONDS)
+    if not connection.execute(update(comparisons).where(lease.held).values(values)).rowcount:
+        raise LeaseLostError
+
+
+def finish(store: Store, connection: Connection, lease: Lease, pause: float, **values: Any) -> None:
+    """Serve the tickets taken before the claim. Later ones bring the job back after `pause`."""
+    due_at = case((comparisons.c.requested > lease.row.requested, store.db.now() + pause))
+    values |= {"served": lease.row.requested, "due_at": due_at, "attempts": 0, "progress": 0}
+    renew(store, connection, lease, lease=None, lease_until=0, **values)
+
+
+def release(store: Store, lease: Lease, pause: float) -> None:
+    """Give the job back unfinished."""
+    values = {"lease": None, "lease_until": 0, "due_at": store.db.now() + pause, "attempts": 0}
+    with store.db.write() as connection:
+        connection.execute(update(comparisons).where(lease.held).values(values))
+
+
+def queued_count(store: Store) -> int:
+    query = select(func.count()).where(comparisons.c.due_at.is_not(None))
+    with store.db.read() as connection:
+        return connection.execute(query).scalar_one()

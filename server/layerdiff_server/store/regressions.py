@@ -1,0 +1,130 @@
+"""The runs that regress against their project's baseline, or that failed an in-process check."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Row, and_, case, func, or_, select, tuple_
+
+from layerdiff_core.api import FailedCheck, Regression, Regressions
+from layerdiff_core.rules import Rules
+from layerdiff_server.store.listing import Standing, has_tag, moment, tags_by_run
+from layerdiff_server.store.outcomes import Headline
+from layerdiff_server.store.projects import read_project
+from layerdiff_server.store.runs import NEWEST_FIRST
+from layerdiff_server.store.schema import comparisons, culprits, failed_checks, reports, runs
+from layerdiff_server.store.store import Store
+
+_FAILURES_SHOWN = 100
+
+
+def list_regressions(
+    store: Store,
+    project: str,
+    *,
+    limit: int = 100,
+    offset: int = 0,
+    since: float | None = None,
+    until: float | None = None,
+    tags: Sequence[str] = (),
+    module: Rules | None = None,
+    run_pk: int | None = None,
+) -> Regressions:
+    where = [runs.c.project == project, *map(has_tag, tags)]
+    if since is not None:
+        where.append(runs.c.started_at >= since)
+    if until is not None:
+        where.append(runs.c.started_at < until)
+    if run_pk is not None:
+        where.append(runs.c.pk == run_pk)
+    with store.db.read() as connection:
+        setup = read_project(connection, project).setup
+        standing = Standing(setup)
+        listed = _regresses(standing)
+        if module is not None:
+            listed = and_(listed, _blames(connection, project, module))
+        # Counts come first: a run that stops being pending in between is then in one or both.
+        counts = _counts(connection, standing, where, listed)
+        query = (
+            select(runs, comparisons.c.pk.label("comparison_pk"), standing.pending.label("pending"))
+            .select_from(standing.runs_with_comparisons)
+            .where(*where, listed)
+        )
+        rows = connection.execute(query.order_by(*NEWEST_FIRST).limit(limit).offset(offset)).all()
+        items = _items(connection, rows)
+    counts["total"] = max(counts["total"], offset + len(items) if items else 0)
+    baseline = setup.baseline.ref if setup else None
+    return Regressions(items=items, limit=limit, offset=offset, baseline=baseline, **counts)
+
+
+def _regresses(standing: Standing) -> ColumnElement[bool]:
+    verdict = func.coalesce(comparisons.c.verdict, "")
+    return or_(runs.c.failed_checks > 0, and_(verdict == "regression", ~standing.is_baseline))
+
+
+def _counts(
+    connection: Connection,
+    standing: Standing,
+    where: Sequence[ColumnElement[bool]],
+    listed: ColumnElement[bool],
+) -> dict[str, int]:
+    settled = and_(~standing.is_baseline, ~standing.pending, ~_regresses(standing))
+    passed = func.coalesce(comparisons.c.verdict, "").in_(["identical", "within_noise"])
+    conditions = {
+        "total": listed,
+        "pending": standing.pending,
+        "inconclusive": and_(settled, ~passed),
+        "passed": and_(settled, passed),
+    }
+    query = select(*(func.count(case((condition, 1))) for condition in conditions.values()))
+    counts = connection.execute(query.select_from(standing.runs_with_comparisons).where(*where))
+    return dict(zip(conditions, counts.one(), strict=True))
+
+
+def _blames(connection: Connection, project: str, rules: Rules) -> ColumnElement[bool]:
+    """Rules run in Python, over the few distinct modules that were ever blamed."""
+    of_project = select(runs.c.pk).where(runs.c.project == project)
+    compared = select(comparisons.c.pk).where(comparisons.c.candidate_pk.in_(of_project))
+    blamed = select(culprits.c.module, culprits.c.cls).where(culprits.c.comparison_pk.in_(compared))
+    failed = select(failed_checks.c.module).where(failed_checks.c.run_pk.in_(of_project))
+    pairs = [tuple(row) for row in connection.execute(blamed.distinct()) if rules.matches(*row)]
+    names = [name for name in connection.scalars(failed.distinct()) if rules.matches(name, "")]
+    is_chosen = tuple_(culprits.c.module, culprits.c.cls).in_(pairs)
+    return or_(
+        comparisons.c.pk.in_(select(culprits.c.comparison_pk).where(is_chosen)),
+        runs.c.pk.in_(select(failed_checks.c.run_pk).where(failed_checks.c.module.in_(names))),
+    )
+
+
+def _items(connection: Connection, rows: Sequence[Row[Any]]) -> list[Regression]:
+    tags = tags_by_run(connection, [row.pk for row in rows])
+    query = select(reports.c.comparison_pk, reports.c.headline).join(comparisons)
+    query = query.where(
+        comparisons.c.pk.in_([row.comparison_pk for row in rows if row.comparison_pk]),
+        comparisons.c.verdict == "regression",
+    )
+    headlines = {pk: Headline.model_validate_json(text) for pk, text in connection.execute(query)}
+    items = []
+    for row in rows:
+        headline = headlines.get(row.comparison_pk, Headline(summary="", culprits=[]))
+        checks = f" Calls that failed an in-process check: {row.failed_checks}."
+        items.append(
+            Regression(
+                run=row.name,
+                run_id=row.id,
+                project=row.project,
+                tags=tags[row.pk],
+                started_at=moment(row.started_at),
+                summary=(headline.summary + (checks if row.failed_checks else "")).strip(),
+                culprits=headline.culprits,
+                failed_checks=_failures(connection, row.pk) if row.failed_checks else [],
+                pending=row.pending,
+            )
+        )
+    return items
+
+
+def _failures(connection: Connection, run_pk: int) -> list[FailedCheck]:
+    named = (failed_checks.c.check_name.label("check"), failed_checks.c.module, failed_checks.c.op)
+    query = select(*named, failed_checks.c.message).where(failed_checks.c.run_pk == run_pk)
+    rows = connection.execute(query.order_by(*named).limit(_FAILURES_SHOWN)).mappings()
+    return [FailedCheck.model_validate(row) for row in rows]

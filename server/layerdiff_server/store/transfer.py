@@ -1,0 +1,54 @@
+"""A run out to one file, and in again."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import IO
+
+from layerdiff_core.archive import read_archive, write_archive
+from layerdiff_core.errors import FrameError, LayerdiffError
+from layerdiff_core.frame import RunInfo
+from layerdiff_server.errors import NotFoundError
+from layerdiff_server.store.frames import StoredRun
+from layerdiff_server.store.ingest import checked_frame, store_frame
+from layerdiff_server.store.listing import describe_run
+from layerdiff_server.store.runs import RunRecord, delete_run, find_run
+from layerdiff_server.store.store import Store
+
+
+def export_run(store: Store, run: RunRecord) -> Iterator[bytes]:
+    source = StoredRun(store, run)
+    info = run.info.model_copy(update={"tags": tuple(describe_run(store, run).tags)})
+    return write_archive(info, map(source.read_frame, source.frame_keys()))
+
+
+def import_run(store: Store, file: IO[bytes], info: RunInfo) -> RunRecord:
+    """Store the file's frames as the run `info`. A damaged file leaves nothing behind."""
+    _check_frames(file, info)
+    is_new = _stored(store, info) is None
+    file.seek(0)
+    try:
+        for data in read_archive(file)[1]:
+            store_frame(store, checked_frame(data), data, run=info)
+    except LayerdiffError:
+        with suppress(LayerdiffError):  # the first error is the one to report
+            if is_new and (partial := _stored(store, info)):
+                delete_run(store, partial)
+        raise
+    return find_run(store, info.project, info.id)
+
+
+def _check_frames(file: IO[bytes], info: RunInfo) -> None:
+    file.seek(0)
+    count = 0
+    for count, data in enumerate(read_archive(file)[1], 1):
+        if checked_frame(data).run.id != info.id:
+            raise FrameError(f"Frame {count} of the file belongs to another run. Export it again.")
+    if not count:
+        raise FrameError("The file holds no frames, so there is no run to import.")
+
+
+def _stored(store: Store, info: RunInfo) -> RunRecord | None:
+    with suppress(NotFoundError):
+        if (run := find_run(store, info.project, info.id)).id == info.id:
+            return run
+    return None

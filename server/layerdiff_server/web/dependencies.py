@@ -1,0 +1,149 @@
+"""What a route is handed: the caller, their project, and look-ups within their reach."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Annotated, Any
+from urllib.parse import unquote
+
+from fastapi import Depends, Path, Query, Request
+
+from layerdiff_core.api import Scope
+from layerdiff_core.frame import Name
+from layerdiff_core.report import CompareOptions
+from layerdiff_core.rules import Rules
+from layerdiff_server.errors import ConflictError, InvalidError
+from layerdiff_server.jobs.comparer import Comparer
+from layerdiff_server.services import Services
+from layerdiff_server.store.frames import StoredRun
+from layerdiff_server.store.projects import get_project
+from layerdiff_server.store.queue import Pairing
+from layerdiff_server.store.runs import RunRecord, find_run
+from layerdiff_server.store.store import Store
+from layerdiff_server.store.tokens import Identity
+from layerdiff_server.web import access
+
+_MOST_RULES = 1_000
+
+
+@dataclass(frozen=True)
+class Context:
+    services: Services
+    identity: Identity
+    given_project: str | None
+
+    @property
+    def project(self) -> str:
+        return self.given_project or self.identity.project or "default"
+
+    @property
+    def store(self) -> Store:
+        return self.services.store
+
+    @property
+    def comparer(self) -> Comparer:
+        return self.services.comparer
+
+    def run(self, name_or_id: str) -> RunRecord:
+        """Unless the request or its token names a project, an id is found in any."""
+        anywhere = self.given_project is None and self.identity.project is None
+        return find_run(self.store, self.project, name_or_id, any_project=anywhere)
+
+    def run_in_path(self, segment: str) -> RunRecord:
+        """`Addresses` leaves a segment's slashes escaped, so that routing does not split it."""
+        return self.run(unquote(segment))
+
+    def source(self, run: RunRecord) -> StoredRun:
+        return StoredRun(self.store, run)
+
+    def pairing(
+        self,
+        baseline: str | None,
+        candidate: str,
+        noise: str | None = None,
+        options: CompareOptions | None = None,
+    ) -> Pairing:
+        """What is None comes from the candidate's project. An empty `noise` means none."""
+        baseline_run = self.run(baseline) if baseline else None
+        candidate_run = self.run(candidate)
+        project = get_project(self.store, candidate_run.project)
+        if (baseline_run := baseline_run or project.baseline) is None:
+            raise ConflictError(
+                f'Project "{project.name}" has no baseline. Name one here, '
+                "or set it with `layerdiff baseline set RUN`."
+            )
+        noise_run = self.run(noise) if noise else None
+        # The project's noise run measures noise around the project's baseline, and no other.
+        if noise is None and (project.baseline or baseline_run).pk == baseline_run.pk:
+            noise_run = project.noise
+        options = project.options if options is None else checked_options(options)
+        return Pairing(baseline_run, noise_run, options, candidate_run)
+
+
+def checked_options(options: CompareOptions) -> CompareOptions:
+    if len(options.limits) + len(options.classes) > _MOST_RULES:
+        raise InvalidError(f"The options have over {_MOST_RULES} rules. Use globs.")
+    try:
+        options.model_dump_json()
+    except ValueError:
+        raise InvalidError("The options hold text that is not valid Unicode.") from None
+    for rule in (*options.limits, *options.classes):
+        Rules.parse(rule)
+    for rule, limit in options.limits.items():
+        if limit < 0:
+            raise InvalidError(f"The limit of {rule[:100]!r} is {limit}. It must be 0 or more.")
+    return options
+
+
+def _allowing(*scopes: Scope, all_projects: bool = False) -> Callable[..., Context]:
+    def context(
+        request: Request,
+        bearer: access.Bearer,
+        project: Annotated[
+            Name | None, Query(description='The default is the token\'s project, or "default".')
+        ] = None,
+    ) -> Context:
+        identity = access.identify(request, bearer)
+        access.require_scope(identity, scopes)
+        found = Context(request.app.state.services, identity, project)
+        access.require_project(identity, None if all_projects else found.project)
+        if "ingest" not in scopes:  # a run that has just ended is there for whoever asks next
+            found.services.intake.take_in()
+        return found
+
+    return context
+
+
+Sender = Annotated[Context, Depends(_allowing("ingest"))]
+SenderOrReader = Annotated[Context, Depends(_allowing("ingest", "read"))]
+Reader = Annotated[Context, Depends(_allowing("read"))]
+Admin = Annotated[Context, Depends(_allowing("admin"))]
+ServerReader = Annotated[Context, Depends(_allowing("read", all_projects=True))]
+ServerAdmin = Annotated[Context, Depends(_allowing("admin", all_projects=True))]
+
+RunInPath = Annotated[
+    str, Path(description="A name, with `/` written as `%2F`, or an id.", max_length=1_000)
+]
+
+
+@dataclass(frozen=True)
+class _Paging:
+    limit: int
+    offset: int
+
+    def of(self, items: Iterable[object]) -> dict[str, Any]:
+        """The fields of a `Page`. Items outside it are counted and let go."""
+        chosen, total = [], 0
+        for total, item in enumerate(items, 1):
+            if self.offset < total <= self.offset + self.limit:
+                chosen.append(item)
+        return {"items": chosen, "total": total, "limit": self.limit, "offset": self.offset}
+
+
+async def _paging(
+    limit: Annotated[int, Query(ge=1, le=1_000)] = 100,
+    offset: Annotated[int, Query(ge=0, lt=1 << 31)] = 0,
+) -> _Paging:
+    return _Paging(limit, offset)
+
+
+Paging = Annotated[_Paging, Depends(_paging)]

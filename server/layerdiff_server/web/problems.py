@@ -1,0 +1,93 @@
+"""Every error as one clear sentence or two: JSON for programs, a page for browsers."""
+
+from html import escape
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from layerdiff_core.api import Problem
+from layerdiff_core.errors import FrameError, FrameTooLargeError, LayerdiffError
+from layerdiff_server.errors import RequestError
+from layerdiff_server.jobs.loop import log
+from layerdiff_server.store.database import storable
+
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "2"},
+}
+_PAGE_POLICY = "default-src 'none'; style-src 'unsafe-inline'; form-action 'self'"
+_PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><title>layerdiff</title>
+<style>:root {{ color-scheme: light dark; font: 16px/1.5 system-ui }}
+main {{ max-width: 36em; margin: 15vh auto }} input, button {{ font: inherit; padding: .3em .6em }}
+</style><main><h1>layerdiff</h1><p>{message}</p>{action}</main></html>"""
+_SIGN_IN = """<form>{kept}<input name="token" type="password" aria-label="Token" placeholder="Token"
+required autofocus> <button>Sign in</button></form>"""
+
+
+def problem(request: Request, status: int, message: str) -> Response:
+    message, headers = storable(message), _HEADERS.get(status, {})
+    is_page = "/api/" not in request.scope["path"] and request.method == "GET"
+    if is_page and "text/html" in request.headers.get("accept", ""):
+        page = _PAGE.format(message=escape(message), action=_action(request, status))
+        return HTMLResponse(page, status, {**headers, "Content-Security-Policy": _PAGE_POLICY})
+    return Response(Problem(detail=message).model_dump_json(), status, headers, "application/json")
+
+
+def answer_error(request: Request, error: Exception) -> Response:
+    status, message = _explained(error)
+    if status == 503:
+        log.warning("%s", message)
+        # The cause may name hosts and users, and an outage also hides who is asking.
+        if not request.app.state.services.on_demand:
+            message = (
+                "The server cannot use its storage just now. Try again; its log has the cause."
+            )
+    response = problem(request, status, message)
+    if isinstance(error, HTTPException):
+        response.headers.update(error.headers or {})
+    return response
+
+
+def handle_errors(app: FastAPI) -> None:
+    for kind in (
+        LayerdiffError,
+        RequestValidationError,
+        HTTPException,
+        ClientDisconnect,
+        Exception,
+    ):
+        app.add_exception_handler(kind, answer_error)
+
+
+def _explained(error: Exception) -> tuple[int, str]:
+    if isinstance(error, HTTPException):
+        if isinstance(error.__cause__, RequestError):  # raised while FastAPI read the body
+            return _explained(error.__cause__)
+        return error.status_code, f"{error.detail}. The routes are described at /docs."
+    if isinstance(error, RequestValidationError):
+        faults = (f"{'.'.join(map(str, e['loc']))[:100]}: {e['msg']}" for e in error.errors()[:5])
+        return 422, f"The request is not valid. {'; '.join(faults)}."
+    if isinstance(error, RequestError):
+        return error.status, str(error)
+    if isinstance(error, FrameError):
+        return 413 if isinstance(error, FrameTooLargeError) else 400, str(error)
+    if isinstance(error, LayerdiffError):
+        return 422, str(error)
+    if isinstance(error, ClientDisconnect):
+        return 400, "The connection closed before the body ended."
+    return 500, "The server failed. This is a bug in layerdiff; its log has the details."
+
+
+def _action(request: Request, status: int) -> str:
+    if status not in (401, 403):
+        return f'<p><a href="{escape(request.scope.get("root_path", ""))}/">All runs</a></p>'
+    kept = "".join(
+        f'<input type="hidden" name="{escape(name)}" value="{escape(value)}">'
+        for name, value in request.query_params.multi_items()
+        if name != "token"
+    )
+    return _SIGN_IN.format(kept=kept)
