@@ -8,6 +8,8 @@ from layerdiff_client.errors import ConfigurationError
 _EXTRAS = {
     "server": (
         "alembic",
+        "anyio",
+        "fastapi_offline",
         "fastapi",
         "plotly",
         "prometheus_client",

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from layerdiff_core.context_filter import ContextFilter
 from layerdiff_core.notices import closest, warn_once
 from layerdiff_core.rules import Rules
 from layerdiff_core.steps import Steps
@@ -72,7 +73,7 @@ SETTINGS = {
     "INCLUDE": Setting(Rules.parse),
     "EXCLUDE": Setting(Rules.parse),
     "STEPS": Setting(Steps.parse),
-    "FILTER": Setting(str),
+    "FILTER": Setting(ContextFilter.parse),
     "CONSOLE": Setting(parse_flag, "off"),
     "FULL": Setting(_switch_or_rules),
     "FULL_BYTES": Setting(parse_size, "1GiB"),

@@ -5,8 +5,6 @@ import math
 from pathlib import Path
 from typing import cast, get_args
 
-from layerdiff_core.lenient_json import read_object
-
 from layerdiff_client.cli import common
 from layerdiff_core.report import CompareOptions, OperatorClass
 from layerdiff_core.rules import Rules
@@ -52,6 +50,8 @@ def laid_over(options: CompareOptions, args: argparse.Namespace) -> CompareOptio
 
 
 def read_map(path: Path) -> dict[str, str | list[str]]:
+    from layerdiff.debugger.lenient_json import read_object
+
     entries: dict[str, str | list[str]] = {}
     for key, value in read_object(path).items():
         parts = value if isinstance(value, list) else [value]
