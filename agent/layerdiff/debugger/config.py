@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from layerdiff.debugger.lenient_json import ConfigError, read_object
 from layerdiff_core.errors import LayerdiffError
+from layerdiff_core.lenient_json import ConfigError, read_object
 from layerdiff_core.notices import closest, warn_once
 from layerdiff_core.steps import Steps
 from layerdiff_core.typed_text import clean, clean_list, parse_flag, parse_integer
@@ -46,7 +46,6 @@ class Config:
     scope: tuple[str, ...] = ()
     data_mode: tuple[str, ...] = ()
     tensor_list: tuple[str, ...] = ()
-    overflow_nums: int = 1
     param_list: tuple[str, ...] = ()
     bounds: tuple[float, ...] = (-1.0, 0.0, 1.0)
     pert_mode: str = "improve_precision"
@@ -195,10 +194,6 @@ def _count(value: Any) -> int:
     return parse_integer(_whole(value))
 
 
-def _overflow_count(value: Any) -> int:
-    return -1 if clean_list(_whole(value)) == "-1" else _count(value)
-
-
 _COMMON: dict[str, Callable[[Any], Any]] = {
     "task": _task,
     "dump_path": _folder,
@@ -212,7 +207,7 @@ _CHOICE: dict[str, Callable[[Any], Any]] = {"list": _names, "scope": _scope}
 _SECTIONS: dict[str, dict[str, Callable[[Any], Any]]] = {
     "statistics": {**_CHOICE, "data_mode": _data_modes, "tensor_list": _names},
     "tensor": {**_CHOICE, "data_mode": _data_modes},
-    "overflow_check": {**_CHOICE, "data_mode": _data_modes, "overflow_nums": _overflow_count},
+    "overflow_check": {**_CHOICE, "data_mode": _data_modes},
     "grad_probe": {"param_list": _names, "bounds": _bounds},
     "free_benchmark": {
         **_CHOICE,
@@ -227,5 +222,5 @@ _SECTIONS: dict[str, dict[str, Callable[[Any], Any]]] = {
 # msprobe's keys for what layerdiff always does, such as hashing and not waiting for the device.
 _NO_EFFECT = ("async_dump", "extra_info", "precision", "risk_level")
 _NO_EFFECT_IN_SECTIONS = (
-    "summary_mode", "file_format", "check_mode", "grad_level", "fuzz_device", "fuzz_level",
+    "summary_mode", "file_format", "check_mode", "overflow_nums", "grad_level", "fuzz_device", "fuzz_level",
 )  # fmt: skip

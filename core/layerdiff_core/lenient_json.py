@@ -19,7 +19,7 @@ _TRAILING_COMMA = re.compile(r'("(?:\\.|[^"\\\n])*")|,(?=\s*[\]}])')
 
 
 class ConfigError(LayerdiffError, ValueError):
-    """A setting of the debugger that cannot be read."""
+    """A configuration file, or a value in one, that cannot be read."""
 
 
 def read_object(path: Path) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def read_object(path: Path) -> dict[str, Any]:
     except (RecursionError, ValueError) as error:
         raise ConfigError(f"{path}: {error}") from None
     if not isinstance(content, dict):
-        raise ConfigError(f'{path} is not a JSON object. Write it as {{"task": "statistics"}}.')
+        raise ConfigError(f'{path} is not a JSON object. Write it as {{"key": "value"}}.')
     return content
 
 
