@@ -1,0 +1,1 @@
+"""Heatmaps as pure functions of arrays: select, fold, bin, shade. No database, no HTTP."""

@@ -1,0 +1,172 @@
+"""One run's own statistics, module by token, from its passes."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from layerdiff_core.records import UNMAPPED, Call, Layout, Pass, TokenFlag
+from layerdiff_core.rows import Rows
+from layerdiff_server.analysis.tile import COLUMN, CellState
+from layerdiff_server.dashboard.grid.binning import reduce_bins
+from layerdiff_server.dashboard.grid.measures import Array
+from layerdiff_server.dashboard.grid.sheet import STATE, Indices, Part
+
+PLANES = ("magnitude", "rms", "nonfinite", "zeros")
+
+
+@dataclass
+class Outputs:
+    """Where a layout keeps each call's main output, with one entry for each segment."""
+
+    classes: dict[str, str]  # by module, in order of completion
+    unmapped: set[str]  # modules whose rows belong to no token
+    call_modules: Indices
+    call_starts: Indices  # each call's first segment
+    row_starts: Indices
+    axes: Indices
+    widths: Array
+    logits: Array
+
+
+def main_outputs(layout: Layout) -> Outputs:
+    classes: dict[str, str] = {}
+    unmapped: set[str] = set()
+    modules: dict[str, int] = {}
+    call_modules, call_starts = [], []
+    segments: list[tuple[int, int, int, bool]] = []
+    for call in _in_order_of_completion(layout):
+        if not call.outputs:
+            continue
+        name = f"{call.module} (backward)" if call.kind == "backward" else call.module
+        tensor = call.outputs[0][1]
+        spec = layout.tensors[tensor]
+        if spec.axis == UNMAPPED or not spec.rows or not spec.width:
+            unmapped.add(name)
+            continue
+        classes.setdefault(name, call.cls)
+        call_modules.append(modules.setdefault(name, len(modules)))
+        call_starts.append(len(segments))
+        start = int(layout.row_starts[tensor])
+        segments += [
+            (start + index * spec.rows, spec.axis, segment.width, spec.logits)
+            for index, segment in enumerate(spec.segments)
+        ]
+    row_starts, axes, widths, logits = np.array(segments, np.intp).reshape(-1, 4).T
+    return Outputs(
+        classes=classes,
+        unmapped=unmapped,
+        call_modules=np.array(call_modules, np.intp),
+        call_starts=np.array(call_starts, np.intp),
+        row_starts=row_starts,
+        axes=axes,
+        widths=widths,
+        logits=logits.astype(bool),
+    )
+
+
+def pass_parts(passes: list[Pass], rank: int) -> Iterator[tuple[Part, list[Outputs]]]:
+    """One part for each stretch of passes with the same modules."""
+    outputs = {layout: main_outputs(layout) for layout in {item.layout for item in passes}}
+    stretches: list[list[Pass]] = []
+    previous = None
+    for item in passes:
+        modules = list(outputs[item.layout].classes)
+        if modules != previous:
+            stretches.append([])
+        stretches[-1].append(item)
+        previous = modules
+    for stretch in stretches:
+        used = [outputs[layout] for layout in dict.fromkeys(item.layout for item in stretch)]
+        yield _joined(stretch, outputs, rank), used
+
+
+def first_nonfinite(part: Part) -> tuple[int, int, int] | None:
+    """The step, row and column where NaN or Inf first shows: the earliest module of that step."""
+    bad = part.plane(STATE) == CellState.NONFINITE
+    if not bad.any():
+        return None
+    steps = part.columns["step"]
+    step = steps[bad.any(axis=0)].min()
+    row, column = np.unravel_index((bad & (steps == step)).argmax(), bad.shape)
+    return int(step), int(row), int(column)
+
+
+def _joined(passes: list[Pass], outputs: dict[Layout, Outputs], rank: int) -> Part:
+    requests: dict[str, int] = {}
+    columns, planes = [], []
+    for index, item in enumerate(passes):
+        flags = item.tokens["flags"]
+        stored = (item.axes >= 0).any(axis=0)
+        kept = np.flatnonzero(stored & (flags & TokenFlag.PADDING == 0))
+        columns.append(_columns(item, kept, rank, index, requests))
+        planes.append(_measure(item, outputs[item.layout], kept))
+    joined = {name: np.hstack([plane[name] for plane in planes]) for name in (STATE, *PLANES)}
+    modules = list(outputs[passes[0].layout].classes)
+    contexts = [item.context for item in passes]
+    return Part(modules, np.concatenate(columns), list(requests), contexts, joined.__getitem__)
+
+
+def _columns(item: Pass, kept: Indices, rank: int, context: int, requests: dict[str, int]) -> Rows:
+    tokens = item.tokens[kept]
+    columns = np.zeros(len(tokens), COLUMN)
+    for name in ("name", "id", "position"):
+        columns[name] = tokens[name]
+    columns["step"], columns["rank"], columns["context"] = item.step, rank, context
+    columns["decode"] = tokens["flags"] & TokenFlag.DECODE != 0
+    columns["kl"] = columns["js"] = columns["topk"] = np.nan
+    sequences, places = np.unique(tokens["sequence"], return_inverse=True)
+    names = [item.requests[s] if item.requests else f"sequence {s}" for s in sequences]
+    indices = [requests.setdefault(name, len(requests)) for name in names]
+    columns["request"] = np.array(indices, np.intp)[places]
+    return columns
+
+
+def _measure(item: Pass, outputs: Outputs, kept: Indices) -> dict[str, Array]:
+    if not len(outputs.call_starts) or not len(kept):
+        shape = len(outputs.classes), len(kept)
+        empty: dict[str, Array] = {name: np.zeros(shape, np.float32) for name in PLANES}
+        return {STATE: np.zeros(shape, np.uint8), **empty}
+    within = item.axes[:, kept][outputs.axes]  # [segments, tokens]
+    places = outputs.row_starts[:, None] + np.maximum(within, 0)
+
+    def field(name: str) -> Array:
+        return np.asarray(item.rows[name][places], np.float64)
+
+    def total(values: Array) -> Array:
+        return np.add.reduceat(values, outputs.call_starts, axis=0)
+
+    width = total(outputs.widths)[:, None]
+    masks_tokens = outputs.logits[:, None]  # -inf in logits only rules a token out
+    nonfinite = total(field("nan") + field("posinf") + field("neginf") * ~masks_tokens) / width
+    zeros = total(field("zeros")) / width
+    extremes = np.maximum(field("max"), -field("min"))
+    by_call = {
+        "magnitude": np.maximum.reduceat(extremes, outputs.call_starts, axis=0),
+        "rms": np.sqrt(total(np.square(field("norm"))) / width),
+        "nonfinite": nonfinite,
+        "zeros": zeros,
+    }
+    present = within[outputs.call_starts] >= 0
+    by_call = {n: np.where(present, v, np.nan).astype(np.float32) for n, v in by_call.items()}
+    by_call[STATE] = np.select(
+        [~present, nonfinite > 0, zeros == 1],
+        [CellState.NOT_COMPARED, CellState.NONFINITE, CellState.ALL_ZERO],
+        CellState.DIFFERS,
+    ).astype(np.uint8)
+    # A module that is called several times shows its worst call.
+    return {n: reduce_bins(v, outputs.call_modules, axis=0)[0] for n, v in by_call.items()}
+
+
+def _in_order_of_completion(layout: Layout) -> Iterator[Call]:
+    children = defaultdict(list)
+    for index, call in enumerate(layout.calls):
+        children[call.parent].append(index)
+
+    def finish(parent: int) -> Iterator[Call]:
+        for index in children[parent]:
+            yield from finish(index)
+            yield layout.calls[index]
+
+    return finish(-1)

@@ -1,0 +1,93 @@
+"""What a heatmap can show. Each measure ranks cells by a severity, where larger is worse."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerdiff_core import formulas
+from layerdiff_core.report import Precision
+from layerdiff_server.dashboard.grid.binning import Reader
+from layerdiff_server.dashboard.grid.sheet import Part
+from layerdiff_server.errors import InvalidError
+
+Array = NDArray[Any]
+FLOAT16_MAX = 65504.0
+FLOAT8_E4M3_MAX = 448.0
+
+
+@dataclass(frozen=True)
+class Measure:
+    label: str
+    severity: Reader
+    shown: Callable[[Array], Array] = np.asarray  # from the severity to the number that is read
+    unit: str = ""
+    precision: Precision = "exact"
+    scale: Literal["log", "share"] = "log"
+    ceiling: float = np.inf  # severities beyond this take the last colour
+
+
+def _plane(name: str) -> Reader:
+    return lambda part: part.plane(name)
+
+
+def _chord(part: Part) -> Array:
+    """The relative error that is left once both rows are scaled to one norm.
+
+    It rises with the angle, and in float32 it is cheap enough to take of every cell. The angle
+    itself is then taken of the few that are drawn.
+    """
+    error, ratio = part.plane("rel_l2"), part.plane("norm_ratio")
+    with np.errstate(all="ignore"):
+        squared = (np.square(error) - np.square(ratio - 1)) / ratio
+    squared[(ratio == 0) | np.isinf(ratio)] = 2  # a zero row counts as orthogonal
+    return np.asarray(np.sqrt(np.clip(squared, 0, 4, out=squared), out=squared))
+
+
+def _headroom(label: str, limit: float) -> Measure:
+    return Measure(label, lambda part: part.plane("magnitude") / limit, np.reciprocal, "×")
+
+
+COMPARISON = {
+    "rel_l2": Measure("Relative L2 error", _plane("rel_l2"), precision="estimate", ceiling=10),
+    "snr_db": Measure("SNR", _plane("rel_l2"), formulas.snr_db, " dB", "estimate", ceiling=10),
+    "cosine": Measure(
+        "1 − cosine", _chord, lambda chord: 1 - formulas.cosine(chord, 1), precision="estimate"
+    ),
+    "angle_deg": Measure("Angle", _chord, lambda c: formulas.angle_deg(c, 1), "°", "estimate"),
+    "norm": Measure("Norm error", lambda part: np.abs(part.plane("norm_ratio") - 1), ceiling=10),
+    "max_abs": Measure("Max absolute error", _plane("max_abs_lower"), precision="bound"),
+}
+ADDED = {
+    "rel_l2": Measure("Relative L2 added", _plane("added"), precision="estimate", ceiling=10),
+    "snr_db": Measure(
+        "SNR of the added error", _plane("added"), formulas.snr_db, " dB", "estimate", ceiling=10
+    ),
+}
+RUN = {
+    "magnitude": Measure("Largest magnitude", _plane("magnitude")),
+    "rms": Measure("RMS", _plane("rms")),
+    "nonfinite": Measure("NaN and Inf", _plane("nonfinite"), scale="share"),
+    "zeros": Measure("Zeros", _plane("zeros"), scale="share"),
+    "float16": _headroom("float16 headroom", FLOAT16_MAX),
+    "float8": _headroom("float8 headroom", FLOAT8_E4M3_MAX),
+}
+GRADIENTS = {
+    "norm": Measure("Gradient norm", _plane("norm")),
+    "magnitude": Measure("Largest magnitude", _plane("magnitude")),
+}
+GRADIENT_DIFFERENCES = {
+    "signs": Measure("Opposite signs", _plane("signs"), precision="estimate", scale="share"),
+    "norm_error": Measure("Norm error", _plane("norm_error"), ceiling=10),
+}
+
+
+def choose_measure(measures: dict[str, Measure], name: str) -> Measure:
+    """By name, or the first one."""
+    if name and name not in measures:
+        raise InvalidError(
+            f"This heatmap has no metric {name!r}. Choose one of: {', '.join(measures)}."
+        )
+    return measures[name or next(iter(measures))]

@@ -1,0 +1,36 @@
+"""How a column of the sheet reads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from layerdiff_server.dashboard.grid.sheet import Context, Sheet
+
+
+@dataclass
+class Token:
+    index: int  # of its column in the sheet
+    text: str  # empty for a row with no token id
+    position: int
+    step: int
+    rank: int
+    request: str
+    phase: str
+    context: Context
+
+
+def token_text(token_id: int, texts: Mapping[int, str]) -> str:
+    return "" if token_id < 0 else texts.get(token_id, f"#{token_id}")
+
+
+def describe_token(sheet: Sheet, index: int, texts: Mapping[int, str]) -> Token:
+    column = sheet.columns[index]
+    return Token(
+        index=int(index),
+        text=token_text(int(column["id"]), texts),
+        position=int(column["position"]),
+        step=int(column["step"]),
+        rank=int(column["rank"]),
+        request=sheet.requests[column["request"]],
+        phase="decode" if column["decode"] else "prefill",
+        context=sheet.contexts[column["context"]],
+    )

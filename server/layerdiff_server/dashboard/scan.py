@@ -1,0 +1,122 @@
+"""Reading one run's frames into a sheet, a little for each request, with bounded memory."""
+
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
+
+import numpy as np
+
+from layerdiff_core.codec import decode_frame
+from layerdiff_core.events import TokenTexts
+from layerdiff_core.frame import Frame, FrameKey
+from layerdiff_server.analysis.source import RunSource
+from layerdiff_server.dashboard.grid.activations import PLANES, first_nonfinite, pass_parts
+from layerdiff_server.dashboard.grid.heatmap import Subject
+from layerdiff_server.dashboard.grid.measures import Array
+from layerdiff_server.dashboard.grid.sheet import STATE, Part, Sheet
+
+# Decoding frames are small, and a part for each would make every heatmap slow.
+_BATCH_BYTES = 16 << 20
+
+
+class Spill:
+    """Arrays in an unnamed temporary file, which goes when the last reader does."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def keep(self, part: Part) -> Part:
+        places = {}
+        with self._lock:
+            for name in (STATE, *PLANES):
+                values = part.plane(name)
+                places[name] = self._file.seek(0, 2), values.nbytes, values.dtype, values.shape
+                self._file.write(values.tobytes())
+
+        def plane(name: str) -> Array:
+            offset, size, dtype, shape = places[name]
+            with self._lock:
+                self._file.seek(offset)
+                return np.frombuffer(self._file.read(size), dtype).reshape(shape)
+
+        return replace(part, plane=plane)
+
+
+class RunScan:
+    def __init__(self) -> None:
+        self.subject = Subject(Sheet([]))  # marks the run's first NaN or Inf
+        self.unmapped: list[str] = []
+        self.frames = 0
+        self._seen: set[FrameKey] = set()
+        self._parts: list[tuple[FrameKey, Part, tuple[int, int, int] | None]] = []
+        self._classes: dict[str, str] = {}
+        self._unmapped: set[str] = set()
+        self._texts: dict[int, str] = {}
+        self._spill = Spill()
+        self._lock = threading.Lock()
+
+    def advance(self, source: RunSource, seconds: float) -> float:
+        """Read new frames for about this long, and give the share of all frames now read."""
+        with self._lock:
+            keys = sorted(source.frame_keys())
+            deadline = time.monotonic() + seconds
+            for batch in _batches(source, [key for key in keys if key not in self._seen]):
+                self._add(batch)
+                if time.monotonic() > deadline:
+                    break
+            if len(self._seen) > self.frames:
+                self._publish()
+            return self.frames / len(keys) if keys else 1.0
+
+    def _add(self, batch: list[Frame]) -> None:
+        passes = [item for frame in batch for item in frame.passes]
+        found = []
+        for part, outputs in pass_parts(passes, batch[0].stream.rank):
+            for each in outputs:
+                self._classes.update(each.classes)
+                self._unmapped |= each.unmapped
+            if part.modules and len(part.columns):
+                found.append((batch[0].key, self._spill.keep(part), first_nonfinite(part)))
+        self._parts += found
+        for frame in batch:
+            self._seen.add(frame.key)
+            for event in frame.events:
+                if isinstance(event, TokenTexts):
+                    self._texts.update(event.texts)
+
+    def _publish(self) -> None:
+        self._parts.sort(key=lambda entry: entry[0])
+        subject = Subject(Sheet([part for _, part, _ in self._parts]))
+        subject.classes, subject.texts = dict(self._classes), dict(self._texts)
+        firsts = [
+            (first[0], modules[first[1]], span.start + first[2])
+            for (*_, first), (_, modules, span) in zip(
+                self._parts, subject.sheet.spans(), strict=True
+            )
+            if first
+        ]
+        if firsts:
+            _, module, subject.marked_token = min(firsts)
+            subject.marked = [subject.sheet.modules[module]]
+        self.subject, self.frames = subject, len(self._seen)
+        self.unmapped = sorted(self._unmapped - set(subject.sheet.modules))
+
+
+def _batches(source: RunSource, keys: list[FrameKey]) -> Iterator[list[Frame]]:
+    for _, stream_keys in groupby(keys, lambda key: key.stream):
+        batch, size = [], 0
+        for key in stream_keys:
+            data = source.read_frame(key)
+            batch.append(decode_frame(data))
+            size += len(data)
+            if size >= _BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch

@@ -1,0 +1,67 @@
+// Plotly, in the page's theme.
+import { color, onThemeChange } from "./theme.js";
+
+/** Plotly reads its labels as a subset of HTML. Pass every text from a run through this. */
+export function plain(text) {
+  return String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+}
+
+// Plotly's script comes after the page's own, so that data is fetched while it loads.
+const loaded = new Promise((resolve) => {
+  if (window.Plotly) resolve();
+  else document.getElementById("plotly").addEventListener("load", resolve);
+});
+
+export function axis(settings = {}) {
+  const { title, ...rest } = settings;
+  return {
+    gridcolor: color("grid"),
+    linecolor: color("border"),
+    zeroline: false,
+    automargin: true,
+    exponentformat: "e",
+    ...(rest.type === "log" && { minorloglabels: "complete", nticks: 6 }),
+    ...(title && { title: { text: plain(title), standoff: 6, font: { size: 11 } } }),
+    ...rest,
+  };
+}
+
+const figures = new Map();
+
+/** `figure()` gives `{ traces, layout }`. It is called again when the theme changes. */
+export async function draw(node, figure, { onClick, interactive = true } = {}) {
+  await loaded;
+  if (!node.isConnected) return;
+  for (const old of figures.keys()) {
+    if (old.isConnected) continue;
+    figures.delete(old);
+    Plotly.purge(old);
+  }
+  figures.set(node, () => draw(node, figure, { onClick, interactive }));
+  const { traces, layout } = figure();
+  await Plotly.react(
+    node,
+    traces,
+    {
+      font: { family: color("sans"), size: 11, color: color("muted") },
+      paper_bgcolor: "rgba(0,0,0,0)",
+      plot_bgcolor: "rgba(0,0,0,0)",
+      margin: { l: 8, r: 8, t: 8, b: 8 },
+      hovermode: "closest",
+      hoverlabel: {
+        bgcolor: color("surface"),
+        bordercolor: color("border"),
+        font: { family: color("sans"), size: 12, color: color("text") },
+        align: "left",
+      },
+      legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+      uirevision: "kept",
+      ...layout,
+    },
+    { displayModeBar: false, showTips: false, responsive: true, staticPlot: !interactive },
+  );
+  node.removeAllListeners?.("plotly_click");
+  if (onClick) node.on("plotly_click", (event) => onClick(event.points[0]));
+}
+
+onThemeChange(() => [...figures.values()].forEach((redraw) => redraw()));

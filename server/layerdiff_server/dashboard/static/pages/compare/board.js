@@ -1,0 +1,84 @@
+// The body of the comparison page, which the exported file shares.
+import { COMPARED_STATES } from "../../heatmap/cells.js";
+import { createToolbar } from "../../heatmap/toolbar.js";
+import { createHeatmap } from "../../heatmap/view.js";
+import * as address from "../../lib/address.js";
+import { el, fill } from "../../lib/dom.js";
+import { moduleName } from "../../lib/format.js";
+import { card } from "../../parts/cards.js";
+import { healthCard } from "../../parts/health.js";
+import { empty } from "../../parts/notices.js";
+import { coverageCard, differencesCard, outputCard } from "./context.js";
+import { drawDepth, hasDepthCurve } from "./depth.js";
+import { LAYER_PARAMETERS, layersCard } from "./layers.js";
+import { verdictCard } from "./verdict.js";
+
+const METRICS = [
+  ["rel_l2", "Relative L2"],
+  ["snr_db", "SNR"],
+  ["cosine", "1 − cosine"],
+  ["angle_deg", "Angle"],
+  ["norm", "Norm error"],
+  ["max_abs", "Max abs error"],
+];
+
+/** With no `moduleAddress(module, values)`, module names are plain text. */
+export function createBoard({ load, loadCell, moduleAddress }) {
+  const open = moduleAddress && ((...args) => location.assign(moduleAddress(...args)));
+  const toolbar = createToolbar({ metrics: METRICS, addedMetrics: METRICS.slice(0, 2) });
+  const heatmap = createHeatmap({
+    load,
+    loadCell,
+    onOpen: open && ((cell) => open(cell.module, { at: cell.token.index })),
+    stateNames: COMPARED_STATES,
+    markName: "Culprit",
+  });
+  const mapCard = el("section.card", { "aria-label": "Heatmap" });
+  const depth = el(".chart.depth");
+  const depthCard = card(["Error against depth", el("span.aside", "relative L2 per token")], depth);
+  const [verdict, cards, layers] = [el(".slot"), el(".slot"), el(".slot")];
+  const node = el(".slot", verdict, el(".columns", mapCard, el("aside", depthCard, cards)), layers);
+  let report;
+
+  function moduleLink(module) {
+    const name = el("code", moduleName(module));
+    return moduleAddress ? el("a", { href: moduleAddress(module) }, name) : name;
+  }
+
+  const showLayers = () => report && fill(layers, layersCard(report, moduleLink));
+  address.watch(LAYER_PARAMETERS, showLayers);
+
+  /** Call it once the node is on the page. */
+  async function show(view) {
+    report = view.report;
+    fill(verdict, verdictCard(report, moduleLink));
+    fill(
+      cards,
+      healthCard("Health of the candidate", report.health),
+      differencesCard(report),
+      outputCard(report),
+      coverageCard(report),
+    );
+    showLayers();
+    depthCard.hidden = !hasDepthCurve(report);
+    if (view.facets) toolbar.setFacets(view.facets);
+    if (!report.layers.length) fill(mapCard, nothingCompared());
+    else if (!heatmap.node.isConnected) fill(mapCard, toolbar.node, heatmap.node);
+    await heatmap.refresh();
+    if (!depthCard.hidden) await drawDepth(depth, report, open);
+  }
+  return { node, show };
+}
+
+function nothingCompared() {
+  return empty(
+    "Nothing was compared",
+    "Rows are matched by the tokens that produced them, so both runs need the same model and a prompt in common.",
+    "`layerdiff replay RUN` records a baseline on a run's exact tokens.",
+  );
+}
+
+export const pairTitle = (candidate, baseline, noise) => [
+  el("h1", candidate, el("span.muted", " against "), baseline),
+  noise && el("span.muted", "noise from ", noise),
+];

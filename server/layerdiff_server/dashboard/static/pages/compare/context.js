@@ -1,0 +1,94 @@
+// Around the verdict: the effect on the output, what was compared, and what else differs.
+import { el } from "../../lib/dom.js";
+import * as format from "../../lib/format.js";
+import { badge } from "../../parts/badges.js";
+import { card, facts } from "../../parts/cards.js";
+import { prose } from "../../parts/notices.js";
+
+const SHOWN = 5;
+const KINDS = { environment: "Environment", config: "Config", weight: "Weights" };
+
+export function outputCard({ output }) {
+  if (!output) return null;
+  const bounded = (name, metric) =>
+    format.measured(output[name], output.precision[name] ?? output.precision[metric] ?? "bound", metric);
+  return card(
+    ["Output", el("span.aside", format.plural(output.tokens, "token"))],
+    facts([
+      ["Mean KL", bounded("kl_mean", "kl")],
+      ["Largest KL", bounded("kl_max", "kl")],
+      ["Mean JS", bounded("js_mean", "js")],
+      ["Same top token", format.percent(output.top1_agreement)],
+      ["Top-k overlap", format.percent(output.topk_overlap)],
+    ]),
+  );
+}
+
+export function coverageCard({ coverage }) {
+  const some = (label, value) => value > 0 && [label, format.count(value)];
+  return card(
+    "Coverage",
+    facts([
+      ["Tokens compared", format.count(coverage.tokens_compared)],
+      some("Only in the baseline", coverage.tokens_baseline_only),
+      some("Only in the candidate", coverage.tokens_candidate_only),
+      some("Left out by the budget", coverage.tokens_thinned),
+      ["Modules compared", format.count(coverage.modules_compared)],
+      some("Frames lost", coverage.frames_lost),
+    ]),
+    moduleList("only in the baseline", coverage.modules_baseline_only),
+    moduleList("only in the candidate", coverage.modules_candidate_only),
+    moduleList("whose rows could not be paired", coverage.modules_unmapped),
+    [...coverage.losses, ...coverage.unseen].map((text) => el("p.notice.warn", prose(text))),
+    limited(coverage.splits.map(describeSplit)),
+  );
+}
+
+function moduleList(description, modules) {
+  if (!modules.length) return null;
+  return el(
+    "details",
+    el("summary", `${format.plural(modules.length, "module")} ${description}`),
+    el("ul.scroll", modules.map((module) => el("li", el("code", format.moduleName(module))))),
+  );
+}
+
+function describeSplit({ position, baseline_token, candidate_token, near_tie }) {
+  const tie = near_tie == null ? "" : near_tie ? ", at a near tie" : ", not at a near tie";
+  return el(
+    "li.muted",
+    `Tokens part ways at position ${position} (id ${baseline_token} against ${candidate_token})${tie}.`,
+  );
+}
+
+export function differencesCard({ differences }) {
+  const groups = Object.entries(KINDS).map(([kind, title]) => {
+    const items = differences.filter((difference) => difference.kind === kind);
+    return items.length > 0 && [el("h3", title, " ", badge(format.count(items.length))), limited(items.map(describeDifference))];
+  });
+  return card(
+    "Differences",
+    differences.length ? groups : el("p.muted", "None recorded in environment, config or weights."),
+  );
+}
+
+function describeDifference({ key, baseline, candidate, note }) {
+  const text = (value) =>
+    format.shorten(value == null ? "unset" : typeof value === "string" ? value : JSON.stringify(value), 200);
+  return el(
+    "li",
+    el("code", key),
+    (baseline != null || candidate != null) &&
+      el("p.change", el("bdi.before", text(baseline)), " → ", el("bdi.after", text(candidate))),
+    note && el("p.muted", note),
+  );
+}
+
+function limited(items) {
+  const rest = items.slice(SHOWN);
+  return [
+    items.length > 0 && el("ul.stack", items.slice(0, SHOWN)),
+    rest.length > 0 &&
+      el("details", el("summary", `${format.count(rest.length)} more`), el("ul.stack.scroll", rest)),
+  ];
+}

@@ -1,0 +1,74 @@
+// Error against depth, over the band that noise explains.
+import { moduleName } from "../../lib/format.js";
+import { axis, draw, plain } from "../../lib/plot.js";
+import { color } from "../../lib/theme.js";
+import { layerMetric } from "../../parts/grades.js";
+
+const positive = (value) => (value > 0 ? value : null);
+
+export const hasDepthCurve = (report) =>
+  report.layers.some((layer) => layer.rel_l2 > 0 || layer.nonfinite_rows > 0);
+
+export function drawDepth(node, report, onOpen) {
+  const onClick = onOpen && (({ x }) => onOpen(report.layers[x].module));
+  return draw(node, () => figure(report), { onClick });
+}
+
+function figure({ layers, culprits }) {
+  const x = layers.map((_, index) => index);
+  const typical = layers.map((layer) => positive(layer.median_row_rel_l2 ?? layer.rel_l2));
+  const worst = layers.map((layer) => positive(layer.worst_row_rel_l2));
+  const noise = layers.map((layer) => positive(layer.noise_rel_l2));
+  const drawn = [...typical, ...worst, ...noise].filter(Boolean);
+  const low = Math.log10(drawn.reduce((a, b) => Math.min(a, b), drawn[0] ?? 0.01)) - 0.3;
+  const high = Math.log10(drawn.reduce((a, b) => Math.max(a, b), drawn[0] ?? 1)) + 0.3;
+  const text = layers.map(
+    (layer) =>
+      `<b>${plain(moduleName(layer.module))}</b>` +
+      `<br>median token ${layerMetric(layer, "median_row_rel_l2")}` +
+      `<br>worst token ${layerMetric(layer, "worst_row_rel_l2")}` +
+      `<br>noise ${layerMetric(layer, "noise_rel_l2")}` +
+      (layer.nonfinite_rows ? `<br>${layer.nonfinite_rows} rows with NaN or Inf` : ""),
+  );
+  const mode = layers.length < 40 ? "lines+markers" : "lines";
+  const line = (name, y, shade, width) => ({
+    ...{ x, y, name, text, mode, hoverinfo: "text" },
+    line: { color: color(shade), width },
+    marker: { size: 4 },
+  });
+  const points = (name, indices, y, marker) =>
+    indices.length > 0 && {
+      ...{ x: indices, y: indices.map(y), name, marker, mode: "markers", hoverinfo: "text" },
+      text: indices.map((index) => text[index]),
+    };
+  const blamed = new Set(culprits.map((culprit) => culprit.module));
+  const top = 10 ** (high - 0.1);
+  return {
+    traces: [
+      {
+        ...{ x, y: noise, name: "Noise", mode: "lines", hoverinfo: "skip", connectgaps: true },
+        fill: "tozeroy",
+        fillcolor: color("band"),
+        line: { width: 0, shape: "hvh" },
+      },
+      line("Worst token", worst, "series-faint", 1),
+      line("Median", typical, "series-1", 1.4),
+      points("NaN or Inf", x.filter((i) => layers[i].nonfinite_rows), () => top, {
+        color: color("nonfinite"),
+        symbol: "square",
+        size: 4,
+      }),
+      points("Culprit", x.filter((i) => blamed.has(layers[i].module)), (i) => worst[i] ?? typical[i] ?? top, {
+        color: color("culprit"),
+        symbol: "diamond",
+        size: 9,
+        line: { color: color("surface"), width: 1 },
+      }),
+    ].filter(Boolean),
+    layout: {
+      xaxis: axis({ title: "modules, in the order they finish", showgrid: false }),
+      yaxis: axis({ type: "log", range: [low, high], ...(high - low > 2 && high - low < 7 && { dtick: 1 }) }),
+      legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", font: { size: 10 }, traceorder: "reversed", itemwidth: 30 },
+    },
+  };
+}

@@ -1,0 +1,62 @@
+// One module of a comparison.
+import * as address from "../../lib/address.js";
+import * as api from "../../lib/api.js";
+import { el, fill } from "../../lib/dom.js";
+import { moduleName } from "../../lib/format.js";
+import { shortcut } from "../../lib/keys.js";
+import { badge } from "../../parts/badges.js";
+import { frame, setTitle } from "../../parts/frame.js";
+import { followComparison, pair } from "../compare/follow.js";
+import { createElements } from "./elements.js";
+import { createSeries } from "./series.js";
+import { metricsCard, neighboursCard } from "./summary.js";
+
+const module = address.get("module");
+const view = (name, query) => api.get(`views/module/${name}`, { ...pair(), module, ...query });
+const moduleAddress = (other) => address.link("module", { ...pair(), module: other, ...address.pick("at") });
+
+const main = frame();
+const [heading, blame, metrics, flow] = [el("header.page-head"), el(".slot"), el(".slot"), el(".slot")];
+const series = createSeries((query) => view("series", query));
+const elements = createElements(module, (query) => view("elements", query));
+const body = el(
+  ".slot",
+  blame,
+  el(".columns", el(".pile", series.charts, flow), el("aside", series.token, metrics)),
+  elements.node,
+);
+setTitle(moduleName(module));
+main.append(heading, followComparison({ onResult }));
+
+async function onResult({ report, facets }) {
+  const index = report.layers.findIndex((layer) => layer.module === module);
+  const culprit = report.culprits.find((each) => each.module === module);
+  const layer = report.layers[index];
+  fill(heading, header(report, index, culprit));
+  const neighbours = await view("neighbours"); // also says so if there is no such module
+  if (!body.isConnected) main.append(body);
+  fill(blame, culprit && el("p.notice.bad", culprit.explanation));
+  fill(metrics, layer && metricsCard(layer));
+  fill(flow, neighboursCard(report, module, neighbours, moduleAddress));
+  await series.show(layer, facets);
+  await elements.refresh();
+}
+
+function header({ baseline, candidate, layers }, index, culprit) {
+  function step(text, key, layer) {
+    if (!layer) return null;
+    const href = moduleAddress(layer.module);
+    shortcut(key, `${text} module`, () => location.assign(href));
+    return el("a.button", { href, title: moduleName(layer.module) }, text);
+  }
+  const back = address.link("compare", pair());
+  return [
+    el("a", { href: back }, "← ", el("bdi", candidate.name), " against ", el("bdi", baseline.name)),
+    el("h1", el("code", moduleName(module))),
+    el("span.muted", layers[index]?.cls),
+    culprit && badge("Culprit", "bad"),
+    el("span.spacer"),
+    step("Previous", "[", layers[index - 1]),
+    step("Next", "]", layers[index + 1]),
+  ];
+}

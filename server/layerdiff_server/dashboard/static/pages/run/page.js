@@ -1,0 +1,72 @@
+// One run alone.
+import * as address from "../../lib/address.js";
+import * as api from "../../lib/api.js";
+import { el, fill } from "../../lib/dom.js";
+import * as format from "../../lib/format.js";
+import { IDLE, LIVE, poll, WORKING } from "../../lib/poll.js";
+import { badge, liveBadge, verdictBadge } from "../../parts/badges.js";
+import { frame, setTitle } from "../../parts/frame.js";
+import { errorSlot } from "../../parts/notices.js";
+import { activationsTab } from "./activations.js";
+import { checksTab } from "./checks.js";
+import { gradientsTab } from "./gradients.js";
+import { metricsTab } from "./metrics.js";
+
+// Each makes `{ node, refresh(run) }`. A refresh that gives true has more to do.
+const TABS = new Map([
+  ["activations", ["Activations", activationsTab]],
+  ["checks", ["Checks", checksTab]],
+  ["metrics", ["Custom metrics", metricsTab]],
+  ["gradients", ["Gradients", gradientsTab]],
+]);
+
+const main = frame();
+const errors = errorSlot();
+const [heading, tabs] = [el("header.page-head"), el("nav.tabs", { "aria-label": "Views of the run", hidden: true })];
+main.append(heading, errors.node, tabs);
+
+// A name means its newest run, so the page keeps to the id that it first finds.
+let path = encodeURIComponent(address.get("run") || "-").replaceAll(".", "%2E");
+let tab;
+let shown;
+
+poll(async () => {
+  const run = await api.get(`runs/${path}`);
+  path = run.id;
+  // A run made by a check alone has no activations to open with.
+  const current = TABS.has(address.get("tab")) ? address.get("tab") : run.passes || !run.failed_checks ? "activations" : "checks";
+  setTitle(run.name);
+  fill(heading, header(run));
+  fill(tabs, [...TABS].map(([name, [text]]) => tabLink(run, name, text, current))).hidden = false;
+  if (!tab) {
+    tab = TABS.get(current)[1](run.id);
+    main.append(tab.node);
+  }
+  if (shown !== run.frames && (await tab.refresh(run))) return WORKING;
+  shown = run.frames;
+  return run.state === "live" ? LIVE : IDLE;
+}, errors.show);
+
+function tabLink(run, name, text, current) {
+  return el(
+    "a",
+    { href: address.link("run", { run: run.id, tab: name }), "aria-current": name === current && "page", "data-key": name },
+    text,
+    name === "checks" && run.failed_checks > 0 && badge(`${format.count(run.failed_checks)} failed`, "bad"),
+  );
+}
+
+function header(run) {
+  const about = [run.model, format.plural(run.tokens, "token"), format.plural(run.passes, "step"), format.bytes(run.bytes)];
+  const href = address.link("compare", { candidate: run.id });
+  return [
+    el("h1", el("bdi", run.name)),
+    run.state === "live" && liveBadge(),
+    run.is_baseline && badge("Baseline", "accent"),
+    run.verdict && verdictBadge(run.verdict),
+    run.tags.map((tag) => badge(format.shorten(tag, 40))),
+    el("span.muted", [...about, format.ago(run.started_at)].filter(Boolean).join(" · ")),
+    el("span.spacer"),
+    (run.verdict || run.pending) && el("a.button", { href, "data-key": "compare" }, "Compare with the baseline"),
+  ];
+}

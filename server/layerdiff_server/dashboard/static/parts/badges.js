@@ -1,0 +1,28 @@
+// Small labels of state.
+import { el } from "../lib/dom.js";
+
+export const VERDICTS = {
+  identical: { label: "Identical", tone: "good", glyph: "=" },
+  within_noise: { label: "Within noise", tone: "good", glyph: "✓" },
+  regression: { label: "Regression", tone: "bad", glyph: "✕" },
+  inconclusive: { label: "Inconclusive", tone: "warn", glyph: "?" },
+};
+
+const TONES = {
+  safe: "good",
+  passed: "good",
+  warn: "warn",
+  warning: "warn",
+  fail: "bad",
+  failed: "bad",
+  error: "bad",
+};
+
+export const badge = (text, tone = "plain", title) => el("span.badge", { class: tone, title }, text);
+export const statusBadge = (status) => badge(status, TONES[status]);
+export const liveBadge = () => badge("Live", "live", "Frames are arriving");
+
+export function verdictBadge(verdict) {
+  const { label, tone, glyph } = VERDICTS[verdict];
+  return badge(`${glyph} ${label}`, tone);
+}

@@ -1,0 +1,36 @@
+// A layer's metrics and its operator class, as they are read.
+import { measured } from "../lib/format.js";
+
+export const CLASSES = {
+  A: "routers, softmax and logits",
+  B: "norms",
+  C: "q, k, v and the KV cache",
+  D: "everything else",
+};
+
+export const METRICS = {
+  rel_l2: ["Relative L2"],
+  snr_db: ["SNR", " dB"],
+  cosine: ["Cosine"],
+  angle_deg: ["Angle", "°"],
+  norm_ratio: ["Norm ratio"],
+  ipd: ["IPD"],
+  median_row_rel_l2: ["Median token"],
+  worst_row_rel_l2: ["Worst token"],
+  noise_rel_l2: ["Noise"],
+  gain: ["Gain", "×"],
+  max_abs_lower: ["Max error, at least"],
+  max_abs_upper: ["Max error, at most"],
+  kl: ["KL"],
+  js: ["JS"],
+  topk: ["Top-k overlap"],
+};
+
+export function layerMetric(layer, metric) {
+  if (layer.identical && metric === "snr_db") return "∞";
+  const usual = metric.endsWith("row_rel_l2") ? layer.precision.rel_l2 : undefined;
+  return measured(layer[metric], layer.precision[metric] ?? usual, metric, METRICS[metric]?.[1]);
+}
+
+export const headline = (layer) =>
+  `${METRICS[layer.headline]?.[0] ?? layer.headline} ${layerMetric(layer, layer.headline)}`;

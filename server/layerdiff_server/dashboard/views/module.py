@@ -1,0 +1,85 @@
+"""The module page's data."""
+
+import difflib
+from typing import Annotated
+
+import numpy as np
+from fastapi import APIRouter, Depends, Query, Response
+from pydantic import Field
+
+from layerdiff_server.analysis.detail import WholePair, neighbours, whole_pair
+from layerdiff_server.analysis.tile import METRICS
+from layerdiff_server.dashboard.compared import Latest, Pair
+from layerdiff_server.dashboard.grid.axes import token_axis
+from layerdiff_server.dashboard.grid.cells import module_planes, worst_tokens
+from layerdiff_server.dashboard.grid.elements import inspect_elements
+from layerdiff_server.dashboard.grid.query import GridQuery
+from layerdiff_server.dashboard.grid.selection import select_columns
+from layerdiff_server.dashboard.grid.sheet import STATE
+from layerdiff_server.dashboard.grid.tokens import describe_token, token_text
+from layerdiff_server.dashboard.recent import Recent
+from layerdiff_server.dashboard.views.answer import Grid, answer
+from layerdiff_server.errors import NotFoundError
+from layerdiff_server.web.dependencies import Reader
+
+router = APIRouter(prefix="/module")
+
+_whole_pairs: Recent[WholePair | None] = Recent(2)
+_neighbours: Recent[tuple[list[str], list[str]]] = Recent(64)
+
+
+class SeriesQuery(GridQuery):
+    at: int | None = Field(None, ge=0)  # the chosen token's column in the sheet
+
+
+def _module(compared: Latest, module: str) -> str:
+    known = compared.subject.sheet.module_index
+    if module not in known:
+        closest = difflib.get_close_matches(module[:200], known, 1)
+        hint = f'Closest: "{closest[0]}".' if closest else "Choose one on the comparison page."
+        raise NotFoundError(f'No module named "{module[:200]}" was compared. {hint}')
+    return module
+
+
+Module = Annotated[str, Depends(_module)]
+
+
+@router.get("/series")
+def module_series(
+    compared: Latest, module: Module, query: Annotated[SeriesQuery, Query()]
+) -> Response:
+    """The numbers of the worst token in each bin. The chosen token always stands for its own."""
+    sheet, texts = compared.subject.sheet, compared.subject.texts
+    planes = module_planes(sheet, module, METRICS)
+    axis, bins = token_axis(sheet, select_columns(sheet, query), query, texts)
+    tokens = worst_tokens(planes[STATE], planes["rel_l2"], bins)
+    if query.at is not None and query.at < len(bins) and bins[query.at] >= 0:
+        tokens[bins[query.at]] = query.at
+    series = {name: values[tokens].tolist() for name, values in planes.items()}
+    with np.errstate(invalid="ignore", over="ignore"):
+        series["candidate_norm"] = (planes["baseline_norm"] * planes["norm_ratio"])[tokens].tolist()
+    described = [describe_token(sheet, index, texts) for index in tokens]
+    return answer({"edges": axis.edges, "count": axis.count, "tokens": described, **series})
+
+
+@router.get("/neighbours")
+def module_neighbours(ctx: Reader, pairing: Pair, module: Module) -> Response:
+    run = pairing.candidate
+    inputs, consumers = _neighbours.get(
+        (run.id, run.frames, module), lambda: neighbours(ctx.source(run), module)
+    )
+    return answer({"inputs": inputs, "consumers": consumers})
+
+
+@router.get("/elements")
+def module_elements(
+    ctx: Reader, pairing: Pair, compared: Latest, module: Module, query: Grid
+) -> Response:
+    """Null unless both runs kept the module's whole output."""
+    runs = pairing.baseline, pairing.candidate
+    key = module, *((run.id, run.frames) for run in runs)
+    pair = _whole_pairs.get(key, lambda: whole_pair(*map(ctx.source, runs), module))
+    if pair is None or not pair.baseline.size:
+        return answer(None)
+    texts = [token_text(token, compared.subject.texts) for token in pair.token_ids.tolist()]
+    return answer(inspect_elements(pair.baseline, pair.candidate, pair.positions, texts, query))
