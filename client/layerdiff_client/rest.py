@@ -131,7 +131,8 @@ class Rest:
             return AuthenticationError(
                 reason if "LAYERDIFF_TOKEN" in reason else f"{reason} {fix}", status
             )
-        ours = "json" in response.headers.get("Content-Type", "") and reason != "Not Found"
+        is_json = "json" in response.headers.get("Content-Type", "")
+        ours = is_json and not reason.startswith("Not Found")  # that is a route, not a run
         if response.is_server_error or status in (408, 429):
             return ServerError(reason, status)
         if not ours and status != 413:

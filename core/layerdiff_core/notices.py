@@ -26,5 +26,11 @@ def warn_once(key: str, message: str) -> None:
 def closest(word: str, choices: Iterable[str]) -> str | None:
     """The choice that `word` is most likely a misspelling of."""
     by_folded = {choice.casefold(): choice for choice in choices}
-    matches = difflib.get_close_matches(word.casefold()[:200], by_folded, n=1, cutoff=0.5)
-    return by_folded[matches[0]] if matches else None
+    word = word.casefold()[:200]
+
+    def likeness(choice: str) -> float:
+        matcher = difflib.SequenceMatcher(None, word, choice)
+        return matcher.ratio() + matcher.quick_ratio()  # the second forgives swapped letters
+
+    matches = difflib.get_close_matches(word, by_folded, n=10, cutoff=0.5)
+    return by_folded[max(matches, key=likeness)] if matches else None

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import cast, get_args
 
 from layerdiff_client.cli import common
+from layerdiff_core.lenient_json import read_object
 from layerdiff_core.report import CompareOptions, OperatorClass
 from layerdiff_core.rules import Rules
 from layerdiff_core.typed_text import SettingError, clean
@@ -50,8 +51,6 @@ def laid_over(options: CompareOptions, args: argparse.Namespace) -> CompareOptio
 
 
 def read_map(path: Path) -> dict[str, str | list[str]]:
-    from layerdiff.debugger.lenient_json import read_object
-
     entries: dict[str, str | list[str]] = {}
     for key, value in read_object(path).items():
         parts = value if isinstance(value, list) else [value]
