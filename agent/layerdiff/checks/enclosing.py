@@ -1,0 +1,41 @@
+"""Which module an operator runs in. Reading the Python stack costs nothing for unchecked calls."""
+
+import sys
+from types import FrameType
+from weakref import WeakKeyDictionary
+
+from torch.nn import Module
+
+
+class Enclosing:
+    def __init__(self, model: Module | None) -> None:
+        self._model = model
+        self._paths: WeakKeyDictionary[Module, dict[int, str]] = WeakKeyDictionary()
+
+    def find(self) -> tuple[str, str]:
+        """The innermost module's path from the outermost, and its class. Empty outside any."""
+        modules = _modules_on_stack()
+        for root in modules[::-1] if self._model is None else [self._model]:
+            paths = self._paths_of(root)
+            for module in modules:
+                if id(module) in paths:
+                    return paths[id(module)], type(module).__name__
+        return "", ""
+
+    def _paths_of(self, root: Module) -> dict[int, str]:
+        if root not in self._paths:
+            self._paths[root] = {id(module): path for path, module in root.named_modules()}
+        return self._paths[root]
+
+
+def _modules_on_stack() -> list[Module]:
+    """Innermost first."""
+    modules = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_name != "__init__":
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, Module):
+                modules.append(owner)
+        frame = frame.f_back
+    return modules

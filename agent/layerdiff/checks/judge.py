@@ -1,0 +1,137 @@
+"""Whether a call's error is more than rounding explains. All three checks ask it here."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from layerdiff.checks.call import Call, Products, Way
+from layerdiff.checks.choices import Choices
+from layerdiff.checks.copies import same_bits
+from layerdiff.checks.outcome import Outcome, Unchecked
+from layerdiff.checks.precision import WIDENED
+from layerdiff.checks.row_error import as_rows, row_errors
+
+Errors = dict[str, Tensor]  # by product, one value a row
+Limit = Callable[[str, float], Tensor | float]  # of a product's name and its tolerance
+
+_DRAWS = 4
+# A sound algorithm errs about as much as rounding its inputs would. This is the room for "about".
+_CONDITION_MARGIN = 4
+# The reference's own code may be this many tolerances off in the call's precision: a long formula
+# rounds many times. Beyond that, the formula is unstable.
+_OWN_CODE_MARGIN = 4
+
+NOT_REPEATABLE = "changes from one run to the next"
+
+
+def assess(call: Call, observed: Products, way: Way, exact: Products | None = None) -> Outcome:
+    """Compare `observed` with the call run `way` in higher precision, which may be at hand."""
+    way = replace(way, wide=True)
+    outcome = compare(call, observed, call.rerun(way) if exact is None else exact)
+    if outcome.passed or not outcome.rows:
+        return outcome
+
+    # Attention over large scores, or a sum that cancels, amplifies rounding. Measure by how much.
+    narrow_choices = Choices()
+    narrow_way = replace(way, wide=False, choices=narrow_choices)
+    if not way.reference:
+        narrow_way = replace(narrow_way, on_cpu=False)
+    try:
+        narrow = call.rerun(narrow_way)
+    except RuntimeError:  # a reference need not work in low precision
+        if not way.reference:
+            raise
+        narrow = {}
+    if not way.reference and not (repeat := compare(call, observed, narrow)).passed:
+        return replace(repeat, cause=NOT_REPEATABLE)
+    exact = call.rerun(replace(way, choices=Choices(narrow_choices)))
+    own = errors_between(call, narrow, exact)
+    moved: Errors = {}
+    for draw in range(_DRAWS):
+        # Half of the draws choose freely, to show the rows where a tie could go either way.
+        choices = Choices(narrow_choices) if draw % 2 else None
+        jittered = call.rerun(replace(way, jitter=draw, choices=choices))
+        for name, errors in errors_between(call, jittered, exact).items():
+            moved[name] = torch.maximum(moved.get(name, errors), errors)
+
+    def limit(name: str, tolerance: float) -> Tensor:
+        nothing = torch.zeros((), dtype=torch.float64)
+        explained = tolerance + _CONDITION_MARGIN * _finite(moved.get(name, nothing))
+        like_reference = 2 * _finite(own.get(name, nothing))
+        # Another precision draws other random numbers, and then only `narrow` is comparable.
+        if tolerance and not call.drew_random:
+            like_reference = like_reference.clamp_max(_OWN_CODE_MARGIN * tolerance)
+        return torch.maximum(explained, like_reference)
+
+    if call.drew_random and narrow and (outcome := compare(call, observed, narrow)).passed:
+        return outcome
+    return compare(call, observed, exact, limit)
+
+
+def compare(call: Call, observed: Products, exact: Products, limit: Limit | None = None) -> Outcome:
+    """The worst row of the products that both have."""
+    outcomes = []
+    for name, tensor in observed.items():
+        if name in exact and tensor.shape != exact[name].shape:
+            shapes = f"has shape {list(tensor.shape)}, and should have {list(exact[name].shape)}"
+            return Outcome(False, name, error=float("inf"), cause=shapes)
+    for name, errors in errors_between(call, observed, exact).items():
+        tolerance = call.precision.tolerance(observed[name].dtype)
+        allowed = limit(name, tolerance) if limit else tolerance
+        limits = torch.as_tensor(allowed, dtype=errors.dtype, device="cpu").expand_as(errors)
+        row = int((errors / limits.clamp_min(1e-300)).argmax())
+        failed = int((errors > limits).sum())
+        pair = as_rows(exact[name])[row], as_rows(observed[name])[row]
+        worst = float(errors[row]), float(limits[row])
+        outcomes.append(Outcome(not failed, name, row, *worst, failed, len(errors), pair=pair))
+    if not outcomes:
+        raise Unchecked("it has no result that the rerun also has")
+    return max(outcomes, key=lambda outcome: outcome.severity)
+
+
+def errors_between(call: Call, observed: Products, exact: Products) -> Errors:
+    return {
+        name: _errors(tensor, exact[name], call)
+        for name, tensor in observed.items()
+        if name in exact and tensor.shape == exact[name].shape and tensor.numel()
+    }
+
+
+def nonfinite_outcome(call: Call) -> Outcome | None:
+    """A failure if the call made NaN or +Inf from finite inputs, which a rerun might do as well."""
+    floats = {name: t for name, t in call.products.items() if t.dtype in WIDENED and t.numel()}
+    spoiled = [name for name, tensor in floats.items() if not tensor.max() < float("inf")]
+    if not spoiled:
+        return None
+    if all(tensor.isfinite().all() for tensor in call.inputs() if tensor.dtype in WIDENED):
+        cause = "holds NaN or Inf, although every input is finite"
+        return Outcome(False, spoiled[0], error=float("inf"), cause=cause)
+    require_numbers(call)
+    return None
+
+
+def require_numbers(call: Call) -> None:
+    """NaN in, NaN out proves nothing about the call."""
+    output = call.products.get("output")
+    if output is None or output.dtype not in WIDENED or not output.numel():
+        return
+    if output.isnan().all() and not all(
+        t.isfinite().all() for t in call.inputs() if t.dtype in WIDENED
+    ):
+        raise Unchecked("its inputs already hold NaN or Inf")
+
+
+def _errors(observed: Tensor, exact: Tensor, call: Call) -> Tensor:
+    if same_bits(observed, exact):
+        return torch.zeros(len(as_rows(observed)), dtype=torch.float64, device="cpu")
+    if call.op and observed.dtype == torch.float16:
+        # For a single operator, Inf is the right rounding of a result that is out of range.
+        rounded = exact.to(observed.dtype)
+        exact = torch.where(rounded.isinf(), rounded, exact)
+    return row_errors(observed, exact, call.precision.coarsest, call.is_gradient)
+
+
+def _finite(errors: Tensor) -> Tensor:
+    return errors.nan_to_num(0, 0)
