@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from layerdiff.capture.state import warn_once
+from layerdiff_core.notices import warn_once
 
 _waiting: dict[str, list[Callable[[], None]]] = {}
 

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from layerdiff.capture import switches
-from layerdiff.capture.state import clock, thread, warn_once
+from layerdiff.capture.state import clock, thread
+from layerdiff_core.notices import warn_once
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -17,7 +18,7 @@ __all__ = ["current_step", "emit", "flush", "is_capturing", "on_model", "paused"
 
 def emit(event: "Event") -> None:
     """Queue an event for the run. Unless layerdiff is enabled, do nothing."""
-    if switches.enabled():
+    if switches.enabled() or switches.checking():
         from layerdiff.capture import writer
 
         writer.current().add_event(event)
@@ -30,11 +31,12 @@ def current_step() -> int:
 @contextmanager
 def paused() -> Iterator[None]:
     """Capture nothing on this thread inside the block."""
-    outer, thread.tape = thread.tape, False
+    outer = thread.tape, thread.paused
+    thread.tape, thread.paused = False, True
     try:
         yield
     finally:
-        thread.tape = outer
+        thread.tape, thread.paused = outer
 
 
 def is_capturing() -> bool:

@@ -1,8 +1,6 @@
 """The state that all of the agent shares. Importing it needs neither torch nor NumPy."""
 
-import contextlib
 import os
-import sys
 import threading
 from typing import TYPE_CHECKING, Literal
 
@@ -13,6 +11,7 @@ if TYPE_CHECKING:
 class ThreadState(threading.local):
     # None outside a pass. False where nothing is captured: a pause, or a pass left unrecorded.
     tape: "Tape | Literal[False] | None" = None
+    paused = False
     busy = False  # the agent is summarizing
 
 
@@ -50,20 +49,6 @@ class StepClock:
 
 thread = ThreadState()
 clock = StepClock()
-_warned: set[str] = set()
-
-
-def tell(message: str) -> None:
-    """One line on stderr. Not `warnings`, which the host may have turned into errors."""
-    with contextlib.suppress(AttributeError, OSError, ValueError):  # stderr is closed or missing
-        sys.stderr.write(f"layerdiff: {message}\n")
-        sys.stderr.flush()
-
-
-def warn_once(key: str, message: str) -> None:
-    if key not in _warned:
-        _warned.add(key)
-        tell(message)
 
 
 def _after_fork() -> None:

@@ -28,6 +28,12 @@ def enabled() -> bool:
     return (attached or variable()) if override is None else override
 
 
+def checking() -> bool:
+    """Whether a variable asks for a check, whose results make a run of their own."""
+    asked = any(settings.given(name) for name in ("SHADOW", "CHECK_OPS", "PERTURB"))
+    return asked and override is not False and not is_own_command()
+
+
 def recording() -> bool:
     return enabled() and remote is not False
 

@@ -27,6 +27,7 @@ class Grid(NamedTuple):
     key_length: int = 0  # cached and new tokens together, if known
     samples: bool = False  # each batch item has a float input, such as an image
     pooled: bool = False  # a [batch, width] tensor describes whole sequences
+    kept_logits: int = 0  # the caller asked for the logits of this many last tokens
 
 
 @dataclass
@@ -97,6 +98,10 @@ class HostCopy:
         if not tensor.is_cpu:
             self._done = torch.Event(tensor.device)
             self._done.record(torch.accelerator.current_stream(tensor.device))
+
+    def peek(self) -> Any:
+        """The values as Python numbers if they need no wait, else None."""
+        return self._copy.tolist() if self._done is None else None
 
     def numpy(self) -> NDArray[Any]:
         """May wait, so call it from `Feed.resolve`."""

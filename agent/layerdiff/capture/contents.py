@@ -1,0 +1,98 @@
+"""The distinct tensors of a pass, gathered as its chunks arrive, so that memory stays bounded."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerdiff.capture.edges import Digester
+from layerdiff.capture.forms import Form
+from layerdiff.capture.tape import Chunk
+from layerdiff.capture.thinning import Thinner
+from layerdiff_core.rows import ROW, TOP, Rows
+
+# Only decode steps repeat, and their logs are short in rows.
+CACHED_ROWS = 100_000
+
+
+class Script:
+    """A log, and the summaries that it stands for. Equal logs share one script."""
+
+    def __init__(self, log: tuple[Any, ...]) -> None:
+        self.log = log
+        self.has_context = any(type(entry) is tuple for entry in log)
+        forms = [entry for entry in log if type(entry) is Form]
+        self.forms = [form for form in forms for _ in form.widths]  # one for each summary
+        self.digester = Digester(
+            [form.cut.rows for form in self.forms],
+            [width for form in forms for width in form.widths],
+            [form.is_integer for form in self.forms],
+        )
+        self.rows = int(self.digester.bounds[-1])
+
+
+_cached_script = lru_cache(maxsize=32)(Script)
+
+
+class Contents:
+    """Rows are numbered through the distinct tensors, in order of first appearance."""
+
+    def __init__(self) -> None:
+        self.scripts: list[Script] = []
+        self.numbers: list[int] = []  # which distinct tensor each summary of the logs is
+        self.size = 0  # rows
+        self._seen: dict[int, int] = {}
+        self._counts: list[NDArray[np.int64]] = []
+        self._hashes: list[NDArray[np.uint64]] = []
+        self._rows: list[Rows] = []
+        self._held: list[NDArray[np.bool_] | None] = []
+        self._top: list[Rows] = []
+
+    def absorb(self, chunk: Chunk, thinner: Thinner) -> None:
+        rows, top = chunk.batch.collect()
+        script = (_cached_script if len(rows) <= CACHED_ROWS else Script)(tuple(chunk.log))
+        if script.rows != len(rows):
+            raise RuntimeError("A pass's summaries do not fit its log.")
+        seen, known = self._seen, len(self._seen)
+        numbers = [seen.setdefault(d, len(seen)) for d in script.digester.digests(rows["hash"])]
+        highest = np.maximum.accumulate(np.array([known - 1, *numbers]))
+        is_new, counts = np.diff(highest) > 0, script.digester.counts
+        rows = take(rows, np.flatnonzero(np.repeat(is_new, counts)))
+        held = None
+        if thinner.may_thin(int(counts.max(initial=0))):
+            held = thinner.worth_holding([script.forms[i] for i in np.flatnonzero(is_new)], rows)
+        self.scripts.append(script)
+        self.numbers += numbers
+        self.size += len(rows)
+        self._counts.append(counts[is_new])
+        self._hashes.append(rows["hash"].copy())
+        self._rows.append(rows if held is None else take(rows, np.flatnonzero(held)))
+        self._held.append(held)
+        self._top.append(top)
+
+    def close(self) -> None:
+        self.starts = np.concatenate([[0], *self._counts]).cumsum()
+        self.hashes = np.concatenate(self._hashes)
+        self.top = _joined(self._top, TOP)
+        self.rows = _joined(self._rows, ROW)
+        self.held = None  # which rows `rows` holds, if not all
+        if any(held is not None for held in self._held):
+            pairs = zip(self._held, self._hashes, strict=True)
+            masks = [np.ones(len(hashes), bool) if held is None else held for held, hashes in pairs]
+            self.held = np.concatenate(masks)
+        self._rows, self._hashes, self._held = [], [], []
+
+    def hashes_of(self, number: int) -> NDArray[np.uint64]:
+        return self.hashes[self.starts[number] : self.starts[number + 1]]
+
+
+def take(rows: Rows, indices: NDArray[np.int64]) -> Rows:
+    """As plain bytes, which NumPy moves many times faster than fields."""
+    return rows.view(f"V{rows.itemsize}").take(indices).view(rows.dtype)
+
+
+def _joined(parts: list[Rows], dtype: np.dtype[Any]) -> Rows:
+    if len(parts) == 1:
+        return parts[0]
+    return np.concatenate([part.view(f"V{dtype.itemsize}") for part in parts]).view(dtype)

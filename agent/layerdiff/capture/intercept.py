@@ -1,0 +1,58 @@
+"""One wrapper around every module's call.
+
+It stands outside the module's own hooks, so what a hook changes belongs to that module. Unlike a
+global hook it sees keyword arguments, and leaves torch's path for hookless modules in use.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+
+from layerdiff import engines
+from layerdiff.capture import compiled, passes
+from layerdiff.capture.state import thread
+
+_original: Callable[..., Any] = torch.nn.Module._call_impl
+_installed = False
+_engines_installed = False
+
+
+def install() -> None:
+    global _original, _installed, _engines_installed
+    if not _installed:
+        _original, _installed = Module._call_impl, True
+        Module._call_impl = _call_impl  # type: ignore[method-assign]
+    if not _engines_installed:
+        _engines_installed = True
+        engines.install()
+
+
+def uninstall() -> None:
+    """If another tool has wrapped the wrapper since, it stays, and passes calls through."""
+    global _installed
+    if Module._call_impl is _call_impl:
+        Module._call_impl, _installed = _original, False  # type: ignore[method-assign]
+
+
+def _call_impl(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+    if is_dynamo_compiling():
+        return compiled.call_while_compiling(_original, self, args, kwargs)
+    tape = thread.tape
+    if tape is False:
+        return _original(self, *args, **kwargs)
+    if tape is None:
+        return passes.run_pass(self, partial(_original, self), args, kwargs)
+    site = tape.sites.get(id(self)) or passes.site_of(tape, self)
+    if not site.recorded:
+        return _original(self, *args, **kwargs)
+    tape.enter(site, args, kwargs)
+    output = None
+    try:
+        output = _original(self, *args, **kwargs)
+    finally:
+        tape.exit(output)
+    return output

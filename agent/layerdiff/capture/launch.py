@@ -1,0 +1,87 @@
+"""Which run this process belongs to: every process of one launch must reach the same answer."""
+
+import os
+import re
+import sys
+import time
+from hashlib import blake2b
+from typing import TYPE_CHECKING
+
+from layerdiff_core import limits, settings
+from layerdiff_core.notices import warn_once
+
+if TYPE_CHECKING:
+    from layerdiff_core.frame import RunInfo
+
+_INHERITED = settings.INTERNAL_PREFIX + "LAUNCH"
+
+
+def join() -> str:
+    """This process's launch, which its children then inherit."""
+    if chosen := settings.given("LAUNCH_ID"):
+        return chosen
+    run = _digest(settings.text("PROJECT"), settings.given("RUN"))
+    inherited_run, _, launch = os.environ.get(_INHERITED, "").partition(":")
+    # A parent that gives its child another run's name is launching that run.
+    if inherited_run != run:
+        launch = _process_identity(os.getppid() if _is_worker() else os.getpid())
+        os.environ[_INHERITED] = f"{run}:{launch}"
+    return launch
+
+
+def run_info() -> "RunInfo":
+    from layerdiff_core.frame import RunInfo
+
+    project, name = _name("PROJECT") or "default", _name("RUN")
+    run_id = _digest(join(), project, name)
+    tags = (_printable(tag) for tag in (settings.given("TAGS") or "").split(","))
+    return RunInfo(
+        id=run_id,
+        name=name or f"run-{run_id[:8]}",
+        project=project,
+        tags=tuple(dict.fromkeys(filter(None, tags)))[: limits.TAGS],
+        started_at=time.time(),
+    )
+
+
+def _is_worker() -> bool:
+    """Whether multiprocessing or torchrun started this process, perhaps beside others."""
+    if "--multiprocessing-fork" in sys.orig_argv:
+        return True
+    if "TORCHELASTIC_RUN_ID" in os.environ and _INHERITED not in os.environ:
+        return True
+    multiprocessing = sys.modules.get("multiprocessing")
+    return multiprocessing is not None and multiprocessing.parent_process() is not None
+
+
+def _process_identity(pid: int) -> str:
+    """Never the same for two processes, though containers reuse pids."""
+    try:
+        with (
+            open(f"/proc/{pid}/stat", "rb") as stat,
+            open("/proc/sys/kernel/random/boot_id") as boot,
+        ):
+            started = stat.read().rpartition(b")")[2].split()[19]
+            return _digest(boot.read(), os.uname().nodename, pid, started)
+    except (OSError, IndexError):
+        return os.urandom(16).hex()
+
+
+def _name(setting: str) -> str:
+    given = settings.given(setting) or ""
+    name = _printable(given)
+    if name != given:
+        warn_once(
+            setting,
+            f"LAYERDIFF_{setting} must be at most {limits.NAME_LENGTH} printable characters, "
+            f"so it is {name!r}.",
+        )
+    return name
+
+
+def _printable(text: str) -> str:
+    return re.sub(r"[\x00-\x1f\x7f\ud800-\udfff]", " ", text).strip()[: limits.NAME_LENGTH]
+
+
+def _digest(*parts: object) -> str:
+    return blake2b(ascii(parts).encode(), digest_size=16).hexdigest()

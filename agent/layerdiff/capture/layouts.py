@@ -1,0 +1,285 @@
+"""From a pass's log to its layout: the calls, the edges between them, and each tensor's axis."""
+
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerdiff.capture.contents import Contents
+from layerdiff.capture.context import Context, difference, laid_over
+from layerdiff.capture.forms import TOKENS, Axis, Form
+from layerdiff.capture.sites import Site
+from layerdiff.capture.tape import RETURN
+from layerdiff.capture.tokens import Places, TokenTable, find_rows
+from layerdiff_core import limits
+from layerdiff_core.records import UNMAPPED, Call, ContextValue, Layout, Segment, TensorSpec
+
+_MEMORY_SLOT = re.compile(r"encoder_(hidden|out|last)|key_value_states|^memory$")
+_PER_HEAD_CLASS = re.compile(r"Norm|Rotary|Linear")
+_RECENT = 3  # tensors of one width from which rows may have been picked
+
+
+class Source(NamedTuple):
+    """The rows of an earlier pass's output."""
+
+    width: int
+    hashes: NDArray[np.uint64]
+    places: Places
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """A tensor of the layout."""
+
+    index: int
+    form: Form
+    contents: list[int]  # the whole row's, then its segments'
+    axis: Axis | None
+    top: int = -1  # its first entry among the tape's
+    is_memory: bool = False  # an encoder's result, as a decoder sees it
+
+
+@dataclass(eq=False, slots=True)
+class _Call:
+    index: int
+    site: Site
+    parent: "_Call | None"
+    in_tower: bool
+    depth: int
+    context: Context = ()
+    inputs: list[tuple[str, Node]] = field(default_factory=list)
+    outputs: list[tuple[str, Node]] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Plan:
+    layout: Layout
+    nodes: list[Node]
+    axes: list[Axis]
+    found: list[Places]  # for the axes of kind "found"; a plan that has any fits one pass only
+    node_at: dict[int, int]  # by place in the log
+    last_outputs: list[Node]
+    # Pairs of rows whose hashes differed. Where they are equal, rows may have been picked.
+    probes: tuple[NDArray[np.int64], NDArray[np.int64]]
+
+    def fits(self, contents: Contents) -> bool:
+        return not (contents.hashes[self.probes[0]] == contents.hashes[self.probes[1]]).any()
+
+
+class Planner:
+    """Reads one log. With `trust_shapes` off, only hashes say whose a row is."""
+
+    def __init__(
+        self,
+        contents: Contents,
+        tokens: TokenTable,
+        two_sided: bool,
+        sources: list[Source],
+        trust_shapes: bool,
+    ) -> None:
+        self._contents, self._tokens, self._sources = contents, tokens, sources
+        self._two_sided, self._trust_shapes = two_sided, trust_shapes
+        self._calls: list[_Call] = []
+        self._nodes: list[Node] = []
+        self._by_content: dict[int, list[Node]] = {}
+        self._recent: dict[int, list[Node]] = {}
+        self._found: list[Places] = []
+        self._probes: list[tuple[int, int]] = []
+        self._last_outputs: list[Node] = []
+        self._tops = 0
+
+    def plan(self, initial: dict[str, ContextValue], own: dict[str, ContextValue]) -> Plan:
+        log = [entry for script in self._contents.scripts for entry in script.log]
+        numbers = iter(self._contents.numbers)
+        node_at = {}
+        call: _Call | None = None  # whose tensors are being read
+        running: _Call | None = None
+        returned = False
+        for place, entry in enumerate(log):
+            if type(entry) is Site:
+                call = running = self._begin(entry, running)
+                returned = False
+            elif entry is RETURN and running is not None:
+                call, running, returned = running, running.parent, True
+            elif type(entry) is tuple and call is not None:
+                call.context = difference(own, laid_over(initial, entry))
+            elif type(entry) is Form and call is not None:
+                contents = [next(numbers) for _ in entry.widths]
+                if entry.cut.maybe_scores and not _PER_HEAD_CLASS.search(call.site.cls):
+                    continue
+                slot = log[place - 1]
+                node = (self._output if returned else self._input)(call, slot, entry, contents)
+                (call.outputs if returned else call.inputs).append((slot, node))
+                node_at[place - 1] = node.index
+        return self._finish(node_at)
+
+    def _begin(self, site: Site, parent: _Call | None) -> _Call:
+        in_tower = site.encoder or (parent is not None and parent.in_tower)
+        call = _Call(len(self._calls), site, parent, in_tower, parent.depth + 1 if parent else 1)
+        self._calls.append(call)
+        return call
+
+    def _input(self, call: _Call, slot: str, form: Form, contents: list[int]) -> Node:
+        cut, equal = form.cut, self._by_content.get(contents[0])
+        is_memory = self._two_sided and bool(_MEMORY_SLOT.search(slot))
+        if self._two_sided and not call.inputs and call.parent and equal:
+            # The part of a text model that is handed an image.
+            fed = any(node is equal[-1] for _, node in call.parent.inputs)
+            call.in_tower |= (
+                fed and not cut.text and not form.is_integer and not equal[-1].is_memory
+            )
+        # An encoder-decoder's own ids and features are the encoder's.
+        other = call.in_tower or is_memory or (call.parent is None and "decoder" not in slot)
+        other = other and (call.in_tower or is_memory or not cut.text or self._has_encoder(form))
+        if equal:
+            node = equal[-1]
+            either = cut.text and cut.other and not node.is_memory
+            if not either or node.axis == (cut.other if other else cut.text):
+                node.is_memory |= is_memory
+                return node
+        axis = (
+            self._picked(call, form, contents[0]) if cut.loose or not self._trust_shapes else None
+        )
+        axis = axis or self._inherited(call.parent, form) or self._by_shape(call, form, other)
+        if axis is None and call.parent and self._last_outputs:
+            axis = _shared_axis(self._last_outputs[-1], form)  # from the call just before
+        node = self._add(form, contents, axis)
+        node.is_memory = is_memory
+        return node
+
+    def _output(self, call: _Call, slot: str, form: Form, contents: list[int]) -> Node:
+        cut, equal = form.cut, self._by_content.get(contents[0], [])
+        from_memory = bool(call.inputs) and call.inputs[0][1].is_memory
+        other = call.in_tower or from_memory or bool(_MEMORY_SLOT.search(slot))
+        axis = self._inherited(call, form)
+        node = None
+        if equal and not form.logits and not (form.split and form.split != equal[-1].form.split):
+            # Experts that return only zeros are equal, yet their rows are other tokens'.
+            is_leaf = call is self._calls[-1]
+            clashes = is_leaf and axis is not None and axis.kind == "found"
+            if is_leaf and cut.text and cut.other:
+                axis, clashes = axis or self._by_shape(call, form, other), True
+            node = next((n for n in reversed(equal) if not clashes or n.axis == axis), None)
+        if node is None:
+            if axis is None and cut.loose:
+                axis = self._picked(call, form, contents[0])
+            node = self._add(form, contents, axis or self._by_shape(call, form, other))
+        if call.site.encoder and not (call.parent and call.parent.in_tower):
+            node.is_memory = True
+        if node.axis and not form.is_integer:
+            self._last_outputs = [*self._last_outputs[-1:], node]
+        return node
+
+    def _has_encoder(self, form: Form) -> bool:
+        return form.cut.other is not None and form.cut.other.kind == "encoder"
+
+    def _by_shape(self, call: _Call, form: Form, other: bool) -> Axis | None:
+        cut = form.cut
+        if not self._trust_shapes:
+            return None
+        if cut.text and cut.text.kind == "tail":
+            return cut.text if call.site.logits_width else None
+        if not self._two_sided:
+            return cut.text or cut.other
+        if other and (cut.other or call.in_tower):
+            return cut.other
+        return cut.text or (cut.other if self._has_encoder(form) else None)
+
+    def _inherited(self, call: _Call | None, form: Form) -> Axis | None:
+        if call is None or not call.inputs or not (form.cut.loose or not self._trust_shapes):
+            return None
+        main = call.inputs[0][1]
+        axis = _shared_axis(main, form)
+        # Shapes alone do not say that an order was kept, unless the rows were picked.
+        return axis if axis and (axis.kind == "found" or form.cut.text != TOKENS) else None
+
+    def _picked(self, call: _Call, form: Form, content: int) -> Axis | None:
+        """Look for the tensor's rows in the enclosing calls' inputs and in recent tensors."""
+        hashes = self._contents.hashes_of(content)
+        if form.is_integer or not len(hashes):
+            return None
+        nodes = [node for _, node in call.inputs[:1]]
+        enclosing = call.parent
+        while enclosing is not None and len(nodes) < 2:
+            nodes += [node for _, node in enclosing.inputs[:1]]
+            enclosing = enclosing.parent
+        for node in dict.fromkeys([*nodes, *reversed(self._recent.get(form.width, []))]):
+            if node.axis is None or node.form.width != form.width:
+                continue
+            self._probes.append((content, node.contents[0]))
+            source = self._contents.hashes_of(node.contents[0])
+            if (source == hashes[0]).any() and (
+                axis := self._find(hashes, source, self._places(node.axis))
+            ):
+                return axis
+        for width, source, places in self._sources:
+            if width == form.width and (axis := self._find(hashes, source, places)):
+                return axis
+        return None
+
+    def _find(
+        self, hashes: NDArray[np.uint64], source: NDArray[np.uint64], places: Places
+    ) -> Axis | None:
+        found = find_rows(hashes, source, places, self._tokens.table)
+        if found is None or (found < 0).all():
+            return None
+        self._found.append(found)
+        return Axis("found", len(self._found) - 1)
+
+    def _places(self, axis: Axis) -> Places:
+        return self._found[axis.size] if axis.kind == "found" else self._tokens.places(axis)
+
+    def _add(self, form: Form, contents: list[int], axis: Axis | None) -> Node:
+        node = Node(len(self._nodes), form, contents, axis)
+        if form.logits:
+            node.top, self._tops = self._tops, self._tops + form.cut.rows
+        self._nodes.append(node)
+        self._by_content.setdefault(contents[0], []).append(node)
+        if axis is not None and axis.kind != "dump":
+            self._recent[form.width] = [*self._recent.get(form.width, [])[1 - _RECENT :], node]
+        return node
+
+    def _finish(self, node_at: dict[int, int]) -> Plan:
+        axes = list(dict.fromkeys(node.axis for node in self._nodes if node.axis))
+        numbers = {axis: number for number, axis in enumerate(axes)}
+        tensors = tuple(_spec(n, numbers[n.axis] if n.axis else UNMAPPED) for n in self._nodes)
+        layout = Layout(tuple(map(_call, self._calls)), tensors)
+        starts = self._contents.starts
+        sources = [np.arange(starts[source], starts[source + 1]) for _, source in self._probes]
+        firsts = np.repeat([starts[own] for own, _ in self._probes], [len(s) for s in sources])
+        probes = firsts.astype(np.int64), np.concatenate([np.zeros(0, np.int64), *sources])
+        return Plan(layout, self._nodes, axes, self._found, node_at, self._last_outputs, probes)
+
+
+def _shared_axis(node: Node, form: Form) -> Axis | None:
+    return node.axis if node.form.cut.rows == form.cut.rows and form.shape else None
+
+
+def _spec(node: Node, axis: int) -> TensorSpec:
+    form, split = node.form, node.form.split
+    return TensorSpec(
+        dtype=str(form.dtype).removeprefix("torch."),
+        shape=form.shape,
+        rows=form.cut.rows,
+        segments=(split and split.segments) or (Segment(form.width),),
+        axis=axis,
+        logits=form.logits,
+        placement=split.placement if split else "",
+    )
+
+
+def _call(call: _Call) -> Call:
+    parent = call.parent
+    while parent is not None and parent.depth >= limits.CALL_DEPTH:
+        parent = parent.parent
+    return Call(
+        module=call.site.path,
+        cls=call.site.cls,
+        parent=-1 if parent is None else parent.index,
+        inputs=tuple((slot, node.index) for slot, node in call.inputs),
+        outputs=tuple((slot, node.index) for slot, node in call.outputs),
+        kind=call.site.kind,
+        context=call.context,
+    )

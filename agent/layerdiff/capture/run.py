@@ -1,0 +1,126 @@
+"""This process's stream of a run: turns what was handed over into passes, and writes them out."""
+
+import uuid
+from typing import TYPE_CHECKING
+from urllib.parse import urlencode
+
+from layerdiff.capture import console, control, keeping, launch, parallel
+from layerdiff.capture.assemble import Assembly, Draft
+from layerdiff.capture.tape import Chunk
+from layerdiff.capture.texts import Texts
+from layerdiff.transport import Outbox
+from layerdiff_core import settings
+from layerdiff_core.events import Event, Goodbye, Loss, ModelDescription
+from layerdiff_core.frame import StreamInfo
+from layerdiff_core.notices import notify
+from layerdiff_core.records import Pass
+from layerdiff_core.rows import ROW
+
+if TYPE_CHECKING:
+    from layerdiff_core.frame import RunInfo
+
+_RESULTS = ("check", "metric", "gradient")  # with rows, the things that make a run exist
+_WRITE_BYTES = 8 << 20
+_JOINED_ENTRIES = 20_000  # of the logs of stray calls that share a pass
+_JOINED_ROWS = 200_000
+
+
+class Run:
+    """One thread at a time may use it."""
+
+    def __init__(self) -> None:
+        self.allowance = keeping.Allowance(settings.size("FULL_BYTES"))
+        self.outbox: Outbox | None = None
+        self._info = launch.run_info()
+        self._budget, self._one_in = settings.integer("PASS_TOKENS"), settings.integer("THIN")
+        self._console = settings.flag("CONSOLE")
+        self._passes: list[Pass] = []
+        self._size = 0
+        self._events: list[Event] = []
+        self._texts: dict[str, Texts] = {}
+        self._strays: Draft | None = None
+        self.rank, self.world_size = parallel.rank_and_world_size()
+
+    def add_event(self, event: Event) -> None:
+        if isinstance(event, ModelDescription):
+            self._texts[event.root] = Texts(event.source)
+        self._events.append(event)
+
+    def add_chunk(self, draft: Draft, chunk: Chunk) -> None:
+        draft.assembly = draft.assembly or Assembly(draft, self._budget, self._one_in)
+        draft.assembly.absorb(chunk)
+
+    def add_draft(self, draft: Draft, copies: dict[int, keeping.Copy]) -> None:
+        """The pass is complete. Stray calls of one step are joined into one."""
+        target, offset = draft, 0
+        if self._strays is not None and (joined := self._strays.assembly) is not None:
+            is_full = joined.entries > _JOINED_ENTRIES or joined.contents.size > _JOINED_ROWS
+            if self._strays.can_join(draft) and not is_full:
+                target, offset = self._strays, joined.entries
+            else:
+                self._finish_strays()
+        for chunk in draft.chunks:
+            self.add_chunk(target, chunk)
+        if target.assembly is not None:
+            target.assembly.copies |= {place + offset: copy for place, copy in copies.items()}
+            if draft.stray:
+                self._strays = target
+            else:
+                self._finish(draft)
+
+    def write(self) -> None:
+        self._finish_strays()
+        self._write()
+
+    def close(self) -> None:
+        if self.outbox is not None:
+            self.outbox.write([], [Goodbye()])
+            self.outbox.close()
+
+    def _finish_strays(self) -> None:
+        strays, self._strays = self._strays, None
+        if strays is not None:
+            self._finish(strays)
+
+    def _finish(self, draft: Draft) -> None:
+        assembly, draft.assembly = draft.assembly, None
+        assert assembly is not None
+        item, refused = assembly.finish(draft, self.allowance)
+        if refused:
+            keeping.warn_of_budget()
+            self.add_event(Loss(reason=keeping.NO_ROOM, whole_tensors=refused))
+        if self._console:
+            console.show(item)
+        if item.root in self._texts and (texts := self._texts[item.root].new_in(item.tokens["id"])):
+            self._events.append(texts)
+        if len(item.rows) or self.outbox is not None:
+            self._passes.append(item)
+        self._size += len(item.rows) * ROW.itemsize + len(item.whole)
+        if self._size > _WRITE_BYTES:
+            self._write()
+
+    def _write(self) -> None:
+        if self.outbox is None:
+            if not self._passes and not any(event.kind in _RESULTS for event in self._events):
+                return
+            stream = StreamInfo(id=uuid.uuid4().hex, rank=self.rank, world_size=self.world_size)
+            self.outbox = Outbox(self._info, stream, control.apply_remote)
+            if self.rank == 0:
+                notify(_announcement(self._info, self.outbox.server))
+        passes, events, self._passes, self._events, self._size = (
+            self._passes,
+            self._events,
+            [],
+            [],
+            0,
+        )
+        self.outbox.write(passes, events)
+
+
+def _announcement(run: "RunInfo", server: str | None) -> str:
+    start = f'Recording run "{run.name}" of project "{run.project}"'
+    if server is None:
+        return (
+            f"{start} in {settings.store_dir()}. See it with `layerdiff runs` or `layerdiff serve`."
+        )
+    return f"{start}. See it at {server.rstrip('/')}/?{urlencode({'project': run.project})}"

@@ -1,0 +1,68 @@
+"""The adapter for Hugging Face models and plain modules. It reads a call's own arguments."""
+
+import sys
+import weakref
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from torch.nn import Module
+from torch.nn.modules.loss import _Loss
+
+from layerdiff.capture.models import outermost_owner
+from layerdiff.capture.sites import parameter_names
+from layerdiff.engines.adapter import Adapter, Continuation, Feed
+from layerdiff.engines.default.reading import read_call
+
+if TYPE_CHECKING:
+    from layerdiff.capture.models import Model
+
+_NEAREST_FRAMES = 16
+
+
+class DefaultAdapter(Adapter):
+    name = "default"
+
+    def claims(self, module: Module) -> bool:
+        return True
+
+    def root_of(self, module: Module) -> Module | None:
+        root = outermost_owner(module)
+        return None if isinstance(root, _Loss) else root
+
+    def feed(
+        self, model: "Model", module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Feed | Continuation | None:
+        root = model.root
+        if module is not root and (arguments := _direct_forward(root)) is not None:
+            # `root.forward(...)` passes no wrapper, so its first part to run stands for its start.
+            first = model.notes.get("first part")
+            if first is not None and first() not in (None, module):
+                return Continuation(same_rows=True)
+            model.notes["first part"] = weakref.ref(module)
+            return read_call(model, root, arguments)
+        if module is not root and model.site(module).logits_width and "latest" in model.notes:
+            return Continuation()
+        return read_call(model, module, _named(module, args, kwargs))
+
+
+DEFAULT = DefaultAdapter()
+
+
+def _named(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = parameter_names(type(getattr(module, "_orig_mod", module)))
+    named = {names[i] if i < len(names) else str(i): value for i, value in enumerate(args)}
+    return {key: value for key, value in (named | kwargs).items() if value is not None}
+
+
+def _direct_forward(root: Module) -> dict[str, Any] | None:
+    """The arguments of the root's `forward`, if that is what is calling."""
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(_NEAREST_FRAMES):
+        if frame is None:
+            break
+        code = frame.f_code
+        if code.co_name == "forward" and (values := frame.f_locals).get("self") is root:
+            names = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
+            return {name: values[name] for name in names if values.get(name) is not None}
+        frame = frame.f_back
+    return None

@@ -1,0 +1,213 @@
+"""Finds the tokens, the mask and the cache among a call's arguments, without reading the device."""
+
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn import Embedding, Module, Parameter
+
+from layerdiff.capture.state import clock
+from layerdiff.engines.adapter import Feed, Grid, HostCopy
+from layerdiff.engines.default import history, samples
+from layerdiff.engines.default.samples import SampleFeed, Summaries
+from layerdiff.engines.default.text import Prefix, Text, TextFeed
+from layerdiff.engines.default.traits import CACHE_NAME, POSITION_NAME, Traits, traits_of
+
+if TYPE_CHECKING:
+    from layerdiff.capture.models import Model
+
+Arguments = dict[str, Any]
+
+_NO_SAMPLE = re.compile(
+    r"mask|label|target|freq|rope|^cos|^sin|position|bias|temperature|_embeds$|^encoder_|cu_seq"
+)
+_ID_DTYPES = (torch.int64, torch.int32)
+
+
+def read_call(model: "Model", module: Module, arguments: Arguments) -> Feed | None:
+    """None where the call computes no values."""
+    first = next(iter(arguments.values()), None)
+    if isinstance(first, Mapping) and not history.is_cache_object(first):  # model(batch)
+        arguments = {str(key): value for key, value in first.items()} | dict(
+            [*arguments.items()][1:]
+        )
+    if any(map(_is_symbolic, arguments.values())):
+        return None
+    traits = traits_of(module, model.root)
+    own = _decoder_arguments(module, arguments) if traits.has_encoder else arguments
+    cache = _cache(own) if traits.causal else None
+    text = _text(own)
+    if text is None:
+        tensors = _tensors({k: v for k, v in arguments.items() if not re.search("mask|label", k)})
+        anonymous = SampleFeed(tensors)
+        anonymous.encodes = traits.is_encoder
+        return anonymous
+    prefix = _prefix(model, traits, text, cache)
+    _read_mask(text, own, prefix)
+    kept = own.get("logits_to_keep")
+    mask = own.get("attention_mask")
+    keys = prefix.past + text.length if isinstance(prefix.past, int) else 0
+    grid = Grid(
+        text.batch,
+        text.length,
+        key_length=mask.shape[-1] if isinstance(mask, Tensor) and mask.ndim else keys,
+        pooled=not traits.causal,
+        kept_logits=kept if isinstance(kept, int) and kept < text.length else 0,
+    )
+    feed = TextFeed(grid, text, traits.causal, prefix)
+    feed.caches = [] if cache is None else [cache]
+    feed.role = "encoder" if traits.is_encoder else "embedding" * isinstance(module, Embedding)
+    others = {k: v for k, v in arguments.items() if v is not cache and not _NO_SAMPLE.search(k)}
+    if floats := [tensor for tensor in _tensors(others) if tensor.is_floating_point()]:
+        feed.floats = samples.summarize_samples(floats, text.batch)
+        feed.grid = grid._replace(samples=True)
+    _read_encoder(feed, model, traits, arguments, own)
+    if not feed.role:
+        model.notes["latest"] = feed.history
+    return feed
+
+
+def _is_symbolic(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return value.is_meta or isinstance(value, torch._subclasses.FakeTensor)
+    return isinstance(value, torch.fx.Proxy)
+
+
+def _tensors(value: Any, depth: int = 0) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        dense = value.layout is torch.strided and not value.is_nested
+        return [value] if dense and value.numel() and not isinstance(value, Parameter) else []
+    items = list(value.values()) if isinstance(value, Mapping) else value
+    if not isinstance(items, (tuple, list)) or depth > 2:
+        return []
+    return [tensor for item in items[:64] for tensor in _tensors(item, depth + 1)]
+
+
+def _decoder_arguments(module: Module, arguments: Arguments) -> Arguments:
+    """An encoder-decoder's arguments, as its decoder alone would get them."""
+    if "encoder_hidden_states" in arguments:
+        return arguments
+    own = {k.removeprefix("decoder_"): v for k, v in arguments.items() if k.startswith("decoder_")}
+    own |= {
+        k: v for k, v in arguments.items() if history.is_cache_object(v) or k == "past_key_values"
+    }
+    config, labels = getattr(module, "config", None), arguments.get("labels")
+    start, pad = (
+        getattr(config, "decoder_start_token_id", None),
+        getattr(config, "pad_token_id", None),
+    )
+    derived = "input_ids" not in own and "inputs_embeds" not in own
+    if derived and _is_ids(labels) and labels.ndim == 2 and None not in (start, pad):
+        shifted = torch.nn.functional.pad(labels[:, :-1], (1, 0), value=start)
+        own["input_ids"] = shifted.masked_fill(shifted == -100, pad)
+    return own
+
+
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in _ID_DTYPES and value.numel() > 0
+
+
+def _text(arguments: Arguments) -> Text | None:
+    embeds, ids = arguments.get("inputs_embeds"), arguments.get("input_ids")
+    if ids is None and embeds is None:
+        ids = next((value for value in arguments.values() if isinstance(value, Tensor)), None)
+    if ids is not None and _is_ids(ids) and ids.ndim in (1, 2) and not ids.is_nested:
+        text = Text(*(1, *ids.shape)[-2:], ids=HostCopy(ids))
+    elif isinstance(embeds, Tensor) and embeds.ndim == 3 and embeds.numel():
+        text = Text(*embeds.shape[:2], embeddings=list(samples.embeddings))
+        text.embeds = Summaries((embeds, text.batch * text.length))
+    else:
+        return None
+    for name, value in arguments.items():
+        if POSITION_NAME.search(name) and (text.positions is None or name == "position_ids"):
+            if type(value) is int:
+                text.positions = value
+            elif _is_ids(value) and value.ndim <= 2:
+                text.positions = HostCopy(value)
+        elif re.fullmatch("cu_seq_?lens(_q)?", name) and _is_ids(value):
+            text.boundaries = HostCopy(value)
+        elif (
+            name == "token_type_ids" and _is_ids(value) and value.shape == (text.batch, text.length)
+        ):
+            text.types = HostCopy(value)
+    return text
+
+
+def _cache(arguments: Arguments) -> Any:
+    rest = list(arguments.items())
+    for _, value in rest:
+        if history.is_cache_object(value):
+            return value
+    for name, value in rest:
+        named = CACHE_NAME.search(name) and not name.startswith(("encoder_", "output_"))
+        if named and not isinstance(value, (bool, int, float, str)):
+            return value
+    # Under any other name, a cache is known by having come out of an earlier pass.
+    return next((value for _, value in rest if history.history_of(value) is not None), None)
+
+
+def _prefix(model: "Model", traits: Traits, text: Text, cache: Any) -> Prefix:
+    latest = model.notes.get("latest")
+    prefix = Prefix(latest=latest, step=clock.step)
+    may_continue = traits.holds_cache or text.length == 1 or isinstance(text.positions, int)
+    if cache is not None:
+        prefix.past, prefix.history = history.cached_length(cache), history.history_of(cache)
+    elif traits.causal and not traits.is_stateless and may_continue:
+        # The model may keep a cache of its own, and then only positions tell where it stands.
+        prefix.past, prefix.history, prefix.in_doubt = None, latest, True
+    return prefix
+
+
+def _read_mask(text: Text, arguments: Arguments, prefix: Prefix) -> None:
+    mask = arguments.get("attention_mask", arguments.get("mask"))
+    if isinstance(mask, Mapping):  # one for each kind of layer
+        mask = mask.get("full_attention", next(iter(mask.values()), None))
+    ignored = next((v for k, v in arguments.items() if k.endswith("key_padding_mask")), None)
+    text.may_be_packed = True
+    if isinstance(ignored, Tensor) and ignored.shape == (text.batch, text.length):
+        text.mask, text.may_be_packed = HostCopy(ignored == 0), False
+    if not isinstance(mask, Tensor) or mask.ndim not in (2, 4) or mask.shape[-1] < text.length:
+        return
+    if mask.ndim == 4:
+        if 1 < text.length == mask.shape[2] and mask.shape[0] in (1, text.batch):
+            text.mask = HostCopy(_real_tokens(mask[:, 0], prefix))
+    elif mask.shape[0] == text.batch and (
+        "attention_mask" in arguments or text.batch != text.length
+    ):
+        text.mask, text.may_be_packed = HostCopy(mask), False
+
+
+def _real_tokens(mask: Tensor, prefix: Prefix) -> Tensor:
+    """From [batch, queries, keys]. Padding cannot see itself, or sees all to avoid NaN."""
+    queries, keys = mask.shape[1:]
+    past = prefix.past.peek() if isinstance(prefix.past, HostCopy) else prefix.past
+    if not isinstance(past, int) or past + queries > keys:
+        past = keys - queries
+    block = mask[:, :, past : past + queries]
+    allowed = block > -1e4 if block.is_floating_point() else block != 0
+    return allowed.diagonal(dim1=1, dim2=2) & (allowed[:, -1] | ~allowed.all(dim=2))
+
+
+def _read_encoder(
+    feed: TextFeed, model: "Model", traits: Traits, arguments: Arguments, own: Arguments
+) -> None:
+    batch = feed.grid.batch
+    given = arguments.get("encoder_outputs", arguments.get("encoder_hidden_states"))
+    memory = samples.main_tensor(given)
+    if memory is not None and memory.ndim == 3 and memory.shape[0] == batch:
+        recent = list(samples.encodings)
+        feed.memory, feed.floats = (Summaries((memory, batch)), recent), None
+        if any(earlier.grid.length == memory.shape[1] for earlier, _ in recent):
+            feed.grid = feed.grid._replace(encoder_length=memory.shape[1], samples=False)
+        else:
+            feed.grid = feed.grid._replace(samples=True)
+    elif memory is not None:
+        feed.floats = samples.summarize_samples([memory], batch)
+    elif traits.has_encoder and own is not arguments:
+        theirs = {k: v for k, v in arguments.items() if not re.match("decoder_|labels", k)}
+        if (source := _text(theirs)) is not None and source.batch == batch:
+            _read_mask(source, theirs, Prefix())
+            feed.source = source
+            feed.grid = feed.grid._replace(encoder_length=source.length)

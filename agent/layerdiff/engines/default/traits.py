@@ -1,0 +1,71 @@
+"""How a module treats a sequence, as far as its parts and its signature show."""
+
+import re
+from typing import NamedTuple
+
+from torch.nn import Embedding, Module
+
+from layerdiff.capture import anatomy
+from layerdiff.capture.sites import parameter_names
+from layerdiff.capture.weak import ByIdentity
+
+CACHE_NAME = re.compile(r"(?<!use_)cache(?!_pos)|^past(?!_len)|^kv|^mems$|states?$|^hx$|^hidden$")
+POSITION_NAME = re.compile(
+    r"^(position_ids|positions?|pos|input_pos|start_pos|cache_position|offset|past_len(gth)?)$"
+)
+_HELD_CACHE = re.compile(r"cache|^_*(past|kv)(_|$)")
+
+
+class Traits(NamedTuple):
+    causal: bool
+    holds_cache: bool  # in attributes, so the arguments do not show what came before
+    has_encoder: bool  # one call runs, or has run, an encoder and a decoder
+    is_encoder: bool
+    is_stateless: bool  # known to remember nothing but through its arguments
+
+
+_known = ByIdentity[Traits]()
+
+
+def traits_of(module: Module, root: Module) -> Traits:
+    traits = _known.get(module)
+    if traits is None:
+        encoder, decoder = anatomy.encoder_and_decoder(root) or (None, None)
+        parts = set(module.modules())
+        is_hugging_face = any(hasattr(part, "config_class") for part in parts)
+        traits = Traits(
+            causal=decoder in parts or (module is not encoder and _is_causal(module)),
+            holds_cache=not is_hugging_face and any(map(_holds_cache, parts)),
+            has_encoder=decoder in parts,
+            is_encoder=module is encoder,
+            is_stateless=is_hugging_face or isinstance(module, Embedding),
+        )
+        _known.set(module, traits)
+    return traits
+
+
+def _is_causal(module: Module) -> bool:
+    """A causal name on a bidirectional row could match falsely, so doubt means no."""
+    parts = list(module.modules())
+    classes = " ".join({type(part).__name__ for part in parts})
+    flags = [vars(p)[key] for p in parts for key in ("is_causal", "causal") if key in vars(p)]
+    if isinstance(module, Embedding) or any(flag is True for flag in flags):
+        return True
+    if re.search("ForCausalLM|LMHeadModel", type(module).__name__):
+        return getattr(getattr(module, "config", None), "is_decoder", True) or not flags
+    if flags or any(vars(part).get("bidirectional") is True for part in parts):
+        return False
+    names = parameter_names(type(module))
+    takes_cache = any(CACHE_NAME.search(name) for name in names[1:])
+    if hasattr(module, "config_class"):
+        return takes_cache and getattr(module.config, "is_decoder", True) is not False
+    if takes_cache or any(map(_holds_cache, parts)) or re.search("(?i)causal|gpt|decoder", classes):
+        return True
+    sizes = {part.num_embeddings for part in parts if isinstance(part, Embedding)}
+    projects = any(getattr(part, "out_features", None) in sizes for part in parts)
+    return projects and not re.search("(?i)bert|masked|mlm", classes)
+
+
+def _holds_cache(module: Module) -> bool:
+    names = (*vars(module), *module._buffers, *module._modules)
+    return any(_HELD_CACHE.search(n) and not re.search("cos|sin|rope|freq|use_", n) for n in names)
