@@ -114,7 +114,7 @@ class Alignment:
             self.output_module = output.site.call.label
 
         outputs = [unit for node, unit in measured.units.items() if node.site.is_output]
-        seen = measured.distances.compared[outputs].any(axis=0)
+        seen = np.asarray(measured.distances.compared[outputs].any(axis=0))
         self.compared.update(
             c.candidate[0].name for c, used in zip(columns, seen, strict=True) if used
         )

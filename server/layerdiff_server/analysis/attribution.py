@@ -31,10 +31,9 @@ class Attribution:
     ) -> None:
         """Left padding may shift all of a sequence's positions, which rotary attention ignores."""
         for unit, node in enumerate(measured.makers):
-            if not node.from_leaf or any(source.site.is_float for source in node.sources):
-                continue
-            for source in node.sources:
-                if source.site.width == 1 and (measured.rel_l2[measured.units[source]] > 0).any():
+            for source in node.sources if node.from_leaf else ():
+                is_count = source.is_decision and source.site.width == 1
+                if is_count and (measured.rel_l2[measured.units[source]] > 0).any():
                     steady = self._steadily_shifted(source, tokens, candidate, baseline)
                     measured.distances.compared[unit, steady] = False
                     measured.rel_l2[unit, steady] = measured.worst_part[unit, steady] = np.nan
@@ -98,7 +97,7 @@ class Attribution:
     def _errors_to_hand_on(
         self, measured: Measured, errors: NDArray[np.float32]
     ) -> NDArray[np.float32]:
-        """A source with no row for a token, such as an encoder's output, hands on its usual error."""
+        """A source with no row for a token, such as an encoder's, hands on its usual error."""
         known = ~np.isnan(errors)
         counts = known.sum(axis=1)
         ordered = np.sort(errors, axis=1)

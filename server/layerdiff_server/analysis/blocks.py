@@ -60,7 +60,7 @@ class Distances:
     @classmethod
     def empty(cls, count: int, columns: int) -> "Distances":
         kinds = (bool if field.type is Flags else np.float64 for field in fields(cls))
-        return cls(*(np.zeros((count, columns), kind) for kind in kinds))  # type: ignore[arg-type]
+        return cls(*(np.zeros((count, columns), kind) for kind in kinds))
 
 
 def measure_blocks(blocks: list[Block], candidate: Gathered, baseline: Gathered) -> Distances:

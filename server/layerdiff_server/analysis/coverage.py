@@ -4,11 +4,12 @@ from collections import Counter
 
 from layerdiff_core.report import Coverage
 from layerdiff_server.analysis.alignment import Alignment
+from layerdiff_server.analysis.limits import finite_median
 from layerdiff_server.analysis.run_index import RunIndex
 from layerdiff_server.analysis.splits import find_splits
 from layerdiff_server.analysis.weights import WeightPair
 
-_UNRELATED_WEIGHTS = 0.6  # independent weights are about 1.4 apart, and int2 errs by 0.4
+_UNRELATED = 0.6  # independent tensors are about 1.4 apart, and 2-bit weights err by 0.4
 
 
 def coverage_of(alignment: Alignment) -> Coverage:
@@ -18,7 +19,8 @@ def coverage_of(alignment: Alignment) -> Coverage:
     ]
     ours = {node.site.call.label for node in used}
     theirs = {site.call.label for node in used for site in node.match.option.baseline}
-    unmapped, candidate_only = {}, {}
+    unmapped: dict[str, bool] = {}
+    candidate_only: dict[str, bool] = {}
     for call in candidate.table.calls.values():
         others = names.counterparts(call)
         theirs.update(other.label for other in others)
@@ -56,6 +58,8 @@ def why_incomparable(
             return f"The {side} has no recorded rows. `layerdiff doctor` explains why."
     if reason := _why_different_models(alignment, weights):
         return f"The runs are of different models: {reason}. Compare runs of one model."
+    if alignment.candidate_visits.paired_in_order and _inputs_are_unrelated(alignment):
+        return "The runs were given unrelated inputs. Give both the same input."
     if not alignment.baseline_visits.by_name.keys() & alignment.candidate_visits.by_name.keys():
         return (
             "The runs have no shared tokens, so nothing was compared. Send both the same input, "
@@ -102,14 +106,16 @@ def why_no_pass(alignment: Alignment, coverage: Coverage) -> str | None:
 
 def _why_different_models(alignment: Alignment, weights: list[WeightPair]) -> str | None:
     baseline, candidate = alignment.baseline, alignment.candidate
-    if not any(alignment.names.roots.values()):
-        return f"{_roots(baseline)} and {_roots(candidate)} have no module in common"
+    names, calls = alignment.names, candidate.table.calls.values()
+    nothing_named = not any(names.counterparts(call) for call in calls if call.module)
+    if nothing_named and _roots(baseline) != _roots(candidate):
+        return f"{_roots(baseline)} and {_roots(candidate)} have no module name in common (if they are one model, give a module map)"
     if len(baseline.ranks) == len(candidate.ranks) == 1 and _mismatched_widths(alignment) > 0.5:
         expected = max(stream.world_size for stream in candidate.streams.values())
         if expected == 1:
             return "most modules of the same name have different widths"
     matrices = [w.rel_l2 for w in weights if w.rel_l2 is not None and len(w.candidate.shape) > 1]
-    unrelated = sum(distance > _UNRELATED_WEIGHTS for distance in matrices)
+    unrelated = sum(distance > _UNRELATED for distance in matrices)
     if unrelated > 1 and unrelated > 0.7 * len(matrices):
         return f"{unrelated} of {len(matrices)} weight matrices are unrelated"
     # Quantization spares the norms' weights. Training does not.
@@ -122,6 +128,13 @@ def _why_different_models(alignment: Alignment, weights: list[WeightPair]) -> st
         if 4 * len(matched) < min(sizes):
             return f"{_roots(baseline)} and {_roots(candidate)} have few modules in common"
     return None
+
+
+def _inputs_are_unrelated(alignment: Alignment) -> bool:
+    first = next((node for node in alignment.nodes if node.site.is_float), None)
+    if first is None or first.owner is not None:
+        return False
+    return (finite_median(alignment.evidence.error[first.site.id]) or 0) > _UNRELATED
 
 
 def _mismatched_widths(alignment: Alignment) -> float:

@@ -25,7 +25,7 @@ def differences(alignment: Alignment, weights: list[WeightPair]) -> list[Differe
         theirs = next(filter(None, map(baseline.model, sorted(others))), None)
         if ours and theirs:
             configs = [
-                {"class": m.root, "source": m.source} | _flat(m.config) for m in (theirs, ours)
+                _flat({"class": m.root, "source": m.source, **m.config}) for m in (theirs, ours)
             ]
             if not (ours.config and theirs.config):  # one engine keeps it elsewhere
                 configs = [{"class": m.root} for m in (theirs, ours)]

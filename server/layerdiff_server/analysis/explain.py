@@ -89,7 +89,7 @@ def _layers(group: list[Culprit]) -> str:
 def _headline(charge: Charge, error: float | None, gain: float | None) -> str:
     site, call = charge.fault.node.site, charge.call
     if charge.cause == "unreduced":
-        return "Its output is a partial sum on each rank, and is used as it is: an all-reduce is missing."
+        return "Its output stays a partial sum on each rank: an all-reduce is missing."
     if charge.cause == "integers":
         return (
             f"It gives {site.call.label} other integers than the baseline does, such as positions."
@@ -160,8 +160,8 @@ def _extent(charge: Charge, alignment: Alignment) -> list[Sign]:
         signs.append(("context", f"It is the dump with {context}."))
     if (
         not count
-        or count >= 0.9 * total
-        and not (decode[spared].any() and not decode[affected].any())
+        or (count >= 0.9 * total
+        and not (decode[spared].any() and not decode[affected].any()))
     ):
         return signs
     first = int(positions[affected].min())

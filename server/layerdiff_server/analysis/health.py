@@ -115,7 +115,7 @@ class HealthScan:
             module, tensor = makers.modules[number], int(makers.tensors[number])
             spec, start = item.layout.tensors[tensor], item.layout.row_starts[tensor]
             own = item.rows_of(tensor)
-            bad = bad_rows[start : start + own.size].reshape(own.shape).any(axis=0)
+            bad = np.asarray(bad_rows[start : start + own.size].reshape(own.shape).any(axis=0))
             position = None
             if spec.axis != UNMAPPED:
                 rows = item.axes[spec.axis]
@@ -145,7 +145,7 @@ class HealthScan:
         for (module, dtype), tally in ranked:
             own = next((top for name, top in FLOAT8_MAX.items() if dtype.startswith(name)), None)
             if own and tally.peak >= own:
-                message = f"Its {dtype} output reaches the format's limit of {own:g}: values may be clipped."
+                message = f"Its {dtype} output reaches the limit of {own:g}: it may be clipped."
                 found.append(
                     HealthFinding(
                         kind="float8_headroom", severity="warning", module=module, message=message

@@ -10,7 +10,7 @@ from layerdiff_server.analysis.graph import Node
 from layerdiff_server.analysis.limits import MeasuredNoise, finite_median
 
 Flags = NDArray[np.bool_]
-Values = NDArray[np.float32]
+Values = NDArray[np.floating]
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ class Judge:
         return abs(shift) / limit
 
     def _flips(self, node: Node, judged: Flags, noise: MeasuredNoise | None) -> Fault:
-        """Near ties flip in proportion to the error in the scores. A broken router flips far more."""
+        """Near ties flip in proportion to the error in the scores. A broken router flips more."""
         evidence, at = self.evidence, node.site.id
         flipped = judged & (evidence.own[at] > 0)
         error = np.maximum(

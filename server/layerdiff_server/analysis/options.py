@@ -92,7 +92,7 @@ class Options:
         if site.main:
             mains = tuple(s for part in parts for s in _main(part))
             return [Option("fused" if len(parts) > 1 else "same", (site,), mains, certain)]
-        if site.is_output or len(parts) > 1 and not certain:
+        if site.is_output or (len(parts) > 1 and not certain):
             return []
         return [option._replace(certain=False) for option in self._by_name(site, parts[0])]
 

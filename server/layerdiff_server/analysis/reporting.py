@@ -70,7 +70,8 @@ def _verdict(
 ) -> tuple[Verdict, str]:
     if obstacle:
         return "inconclusive", obstacle
-    scope = f"{_count(coverage.tokens_compared, 'token')} in {_count(coverage.modules_compared, 'module')}"
+    scope = _count(coverage.tokens_compared, "token")
+    scope += " in " + _count(coverage.modules_compared, "module")
     if culprits:
         first = culprits[0].module or "the root module"
         if len(culprits) == 1:
@@ -121,7 +122,7 @@ def _thinned_nonfinite(health: HealthScan) -> list[Culprit]:
         Culprit(
             module=module,
             first_position=finding.position,
-            explanation="The first NaN or Inf appears here, in a token that thinning left out of the comparison.",
+            explanation="The first NaN or Inf appears here, in a token that thinning left out.",
             signs=["nonfinite"],
             rank=finding.rank,
         )
@@ -172,10 +173,10 @@ def _notes(alignment: Alignment, culprits: list[Culprit]) -> list[str]:
         notes.append("No input is close to one of the baseline's, so samples were paired in order.")
     if not evidence.columns["fair"].all():
         notes.append(
-            f"Culprits, their token counts and the medians come from {len(evidence.columns)} tokens: "
+            f"Culprits, their counts and the medians come from {len(evidence.columns)} tokens: "
             "a fair sample and the most suspicious of all. Other metrics cover every token."
         )
-    differing = (evidence.marks & int(Mark.REPLICAS_DIFFER)).any(axis=1)
+    differing = np.asarray((evidence.marks & int(Mark.REPLICAS_DIFFER)).any(axis=1))
     first = next((node for node in alignment.nodes if differing[node.site.id]), None)
     if first and not culprits:
         notes.append(

@@ -30,7 +30,7 @@ def make_tile(
     shown: dict[str, np.ndarray[tuple[int], np.dtype[np.intp]]] = {}
     every = np.arange(len(columns))
     badness = np.nan_to_num(measured.rel_l2, nan=-1)
-    compared = d.compared.any(axis=1).tolist()
+    compared = np.asarray(d.compared.any(axis=1))
     for node, unit in measured.units.items():
         if node.site.main and compared[unit]:
             units = shown.setdefault(node.site.call.label, np.full(len(columns), unit))

@@ -1,0 +1,70 @@
+"""Small random models of real architectures."""
+
+import copy
+import inspect
+
+import torch
+import transformers as hf
+
+_SIZES = {"vocab_size": 300, "hidden_size": 96, "intermediate_size": 192, "num_hidden_layers": 3}
+
+
+def _built(cls, config):
+    torch.manual_seed(0)
+    return cls(config).eval()
+
+
+def llama(**changes):
+    sizes = _SIZES | {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.08}
+    return _built(
+        hf.LlamaForCausalLM, hf.LlamaConfig(**sizes | changes, pad_token_id=0, eos_token_id=None)
+    )
+
+
+def mixtral(**changes):
+    sizes = _SIZES | {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.08}
+    return _built(hf.MixtralForCausalLM, hf.MixtralConfig(**sizes | changes, num_local_experts=8))
+
+
+def bert():
+    return _built(hf.BertModel, hf.BertConfig(**_SIZES, num_attention_heads=4))
+
+
+def t5():
+    config = hf.T5Config(
+        vocab_size=300, d_model=96, d_ff=192, d_kv=24, num_layers=2, num_heads=4,
+        decoder_start_token_id=0, eos_token_id=None,
+    )  # fmt: skip
+    return _built(hf.T5ForConditionalGeneration, config)
+
+
+def vit():
+    config = hf.ViTConfig(
+        hidden_size=96, intermediate_size=192, num_hidden_layers=2, num_attention_heads=4,
+        image_size=32, patch_size=8,
+    )  # fmt: skip
+    return _built(hf.ViTForImageClassification, config)
+
+
+def cast(model, dtype):
+    return copy.deepcopy(model).to(dtype)
+
+
+def ids(length, seed=0):
+    return torch.randint(1, 300, (1, length), generator=torch.Generator().manual_seed(seed))
+
+
+def in_chunks(model, tokens, sizes):
+    key = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    kept = None
+    for chunk in tokens.split(sizes, dim=1):
+        kept = getattr(model(chunk, use_cache=True, **{key: kept}), key)
+
+
+def alter(model, path, change):
+    """Plant a fault in a module's main output."""
+
+    def hook(module, args, out):
+        return (change(out[0]), *out[1:]) if isinstance(out, tuple) else change(out)
+
+    model.get_submodule(path).register_forward_hook(hook)
