@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from layerdiff.capture.parallel import Split
+from layerdiff.capture.parallel import Split, Stripe
 from layerdiff.engines.adapter import Grid
 
 
@@ -15,9 +15,11 @@ class Axis(NamedTuple):
     """A rule that leads from tokens to rows. `tokens.TokenTable` applies it."""
 
     kind: Literal[
-        "tokens", "broadcast", "transposed", "pooled", "tail", "encoder", "samples", "dump", "found"
-    ]
+        "tokens", "broadcast", "transposed", "pooled", "tail", "last", "stripe", "encoder",
+        "samples", "dump", "found",
+    ]  # fmt: skip
     size: int = 0
+    stripe: Stripe | None = None  # its shape is that of the rows, and `size` is its length
 
 
 TOKENS, BROADCAST, ENCODER = Axis("tokens"), Axis("broadcast"), Axis("encoder")
@@ -94,6 +96,14 @@ class Forms(dict[tuple[torch.Size, torch.dtype], Form]):
         found = self[key] = form(shape, dtype, cut, None, False)
         return found
 
+    def cut_stripe(self, stripe: Stripe, local: Form) -> Cut:
+        """For one rank's share of the tokens. Its own shape would mislead."""
+        whole = self[torch.Size(stripe.shape), local.dtype].cut
+        if whole.text != TOKENS or whole.rows != prod(stripe.shape[:-1]):
+            return Cut(_bounded_rows(local.shape, _DUMP_ROW_LIMIT))
+        rows = stripe._replace(shape=stripe.shape[:-1])
+        return Cut(prod(local.shape[:-1]), Axis("stripe", local.shape[stripe.dimension], rows))
+
 
 def unmapped(shape: tuple[int, ...], grid: Grid) -> Cut:
     tokens = grid.batch * max(grid.length + grid.encoder_length, 1)
@@ -144,6 +154,8 @@ def _by_tokens(
         return Cut(length, BROADCAST)
     if leading == (length, batch) and batch > 1:
         return Cut(count, Axis("transposed"))
+    if not floating and length > 1 and shape in ((length, length), (length, grid.key_length)):
+        return None  # one index for each pair of positions
     if shape[0] == count:
         return Cut(count, TOKENS, loose=count > 1)
     if len(shape) == 3 and shape[:2] == (batch, grid.kept_logits):
@@ -152,6 +164,8 @@ def _by_tokens(
         return Cut(count, TOKENS)
     if len(shape) <= 2 and shape[0] == length != batch and length > 1:
         return Cut(length, BROADCAST, loose=True)
+    if shape == grid.last_logits:
+        return Cut(shape[0], Axis("last"))
     if len(shape) == 2 and shape[0] == batch and grid.pooled:
         return Cut(batch, POOLED, loose=True)
     return None

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from layerdiff import engines
-from layerdiff.capture import compiled, passes
+from layerdiff.capture import passes
 from layerdiff.capture.state import thread
 
 _original: Callable[..., Any] = torch.nn.Module._call_impl
@@ -39,8 +39,8 @@ def uninstall() -> None:
 
 
 def _call_impl(self: Module, /, *args: Any, **kwargs: Any) -> Any:
-    if is_dynamo_compiling():
-        return compiled.call_while_compiling(_original, self, args, kwargs)
+    if is_dynamo_compiling():  # `graph_tracing` puts the recording into the graph
+        return _original(self, *args, **kwargs)
     tape = thread.tape
     if tape is False:
         return _original(self, *args, **kwargs)

@@ -98,7 +98,8 @@ class Model:
         root = self.root
         self.choice = control.current()
         paths = {module: _path(path) for path, module in root.named_modules()}
-        sites = {module: self._site(module, path) for module, path in paths.items()}
+        parents = {child: module for module in paths for child in module.children()}
+        sites = {m: self._site(m, path, parents.get(m)) for m, path in paths.items()}
         for module in paths:
             if attachment := attachments.get(module):
                 _apply(attachment, module, sites)
@@ -121,7 +122,7 @@ class Model:
             cls = type(root).__name__
             warn_once(cls, f"LAYERDIFF_INCLUDE and LAYERDIFF_EXCLUDE leave no module of {cls}.")
 
-    def _site(self, module: Module, path: str) -> Site:
+    def _site(self, module: Module, path: str, parent: Module | None) -> Site:
         cls, choice = type(module).__name__, self.choice
         return Site(
             storable(path),
@@ -129,9 +130,10 @@ class Model:
             recorded=is_chosen(path, cls, choice.include, choice.exclude)
             and not hasattr(module, "_orig_mod"),
             slots=positional_slots(type(module)),
+            pairwise=anatomy.is_pairwise(path),
             router=anatomy.is_router(path, module),
             whole=choice.full is not None and choice.full.matches(path, cls),
-            split=parallel.split(module),
+            split=parallel.split(module, path.rpartition(".")[2], parent),
         )
 
 

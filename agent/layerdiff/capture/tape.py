@@ -134,6 +134,8 @@ class Tape:
         self, slot: str, tensor: Tensor, found: Form, split: parallel.Split | None
     ) -> int:
         site, cut = self._special, found.cut
+        if split is not None and split.stripe is not None:
+            cut = self._forms.cut_stripe(split.stripe, found)
         if cut.order == "skip" and not self._is_dump():
             return 0
         if cut.order == "by_stride" and tensor.stride(1) >= tensor.stride(2):

@@ -51,6 +51,17 @@ class TokenTable:
         elif axis.kind == "tail":
             column -= length - axis.size
             own[:] = np.where(column >= 0, item * axis.size + column, -1)
+        elif axis.kind == "last":
+            tokens = self.groups[0][: len(own)]
+            real = np.flatnonzero(tokens["flags"] & TokenFlag.PADDING == 0)
+            ends = real[np.diff(tokens["sequence"][real].astype(np.int64), append=-1) != 0]
+            own[:] = -1
+            own[ends] = tokens["sequence"][ends]
+        elif axis.stripe is not None:
+            shape, dimension, start = axis.stripe
+            held = np.take(own.reshape(shape), range(start, start + axis.size), dimension)
+            own[:] = -1
+            own[held.reshape(-1)] = np.arange(held.size)
         else:  # pooled: the name of a bidirectional sequence's first token stands for all of it
             tokens = self.groups[0][: len(own)]
             first = (tokens["position"] == 0) & (tokens["flags"] & TokenFlag.PADDING == 0)

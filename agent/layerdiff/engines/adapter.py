@@ -28,6 +28,7 @@ class Grid(NamedTuple):
     samples: bool = False  # each batch item has a float input, such as an image
     pooled: bool = False  # a [batch, width] tensor describes whole sequences
     kept_logits: int = 0  # the caller asked for the logits of this many last tokens
+    last_logits: tuple[int, ...] = ()  # the shape with a row for each sequence's last token
 
 
 @dataclass

@@ -1,0 +1,49 @@
+"""What a recorded run says about its models and the tokens that they were fed."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from layerdiff.replay.plan import Chunk, chunks_of
+from layerdiff_core.errors import LayerdiffError
+from layerdiff_core.events import ModelDescription
+from layerdiff_core.frame import Frame
+
+
+class ReplayError(LayerdiffError):
+    """A run that cannot be replayed."""
+
+
+@dataclass
+class Recording:
+    root: str
+    source: str  # the checkpoint, or "" if the run does not name it
+    chunks: list[Chunk]
+
+
+def read_recording(run: str, frames: Iterable[Frame], root: str | None) -> Recording:
+    """Only tokens are kept of each frame, so a run of any size fits."""
+    chunks: dict[str, list[Chunk]] = defaultdict(list)
+    sources: dict[str, set[str]] = defaultdict(set)
+    for frame in frames:
+        for recorded in frame.passes:
+            if recorded.root:
+                chunks[recorded.root] += chunks_of(frame.stream.id, recorded)
+        for event in frame.events:
+            if isinstance(event, ModelDescription) and event.source:
+                sources[event.root].add(event.source)
+    with_ids = sorted(name for name, own in chunks.items() if any(c.has_ids for c in own))
+    if not with_ids:
+        raise ReplayError(
+            f'Run "{run}" holds no token ids, so there is nothing to feed. '
+            "Record its baseline by running the same inputs through the reference model."
+        )
+    if root is None and len(with_ids) == 1:
+        root = with_ids[0]
+    if root is None or root not in with_ids:
+        problem = "several models" if root is None else f'no model "{root}"'
+        raise ReplayError(
+            f'Run "{run}" has {problem}. Choose with --root, from: {", ".join(with_ids)}.'
+        )
+    source = sources[root].pop() if len(sources[root]) == 1 else ""
+    return Recording(root, source, chunks[root])

@@ -1,0 +1,137 @@
+"""Starts real serving engines on loopback, with nothing set but layerdiff's variables."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from unittest import mock
+
+import httpx
+
+from layerdiff_client import Client
+from layerdiff_core.records import TokenFlag
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HERE = Path(__file__).parent
+START_SECONDS = 600
+
+OFFLINE_AND_SMALL = {
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_UPDATE_CHECK": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "TRITON_INTERPRET": "1",
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOOPBACK_IP": "127.0.0.1",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+
+
+def environment(store, run, **more):
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        # An engine takes minutes to start without bytecode, and warns of unknown VLLM_ names.
+        if not name.startswith(("LAYERDIFF_", "VLLM_")) and name != "PYTHONDONTWRITEBYTECODE"
+    }
+    recording = {"LAYERDIFF_ENABLE": "1", "LAYERDIFF_DIR": str(store), "LAYERDIFF_RUN": run}
+    return kept | OFFLINE_AND_SMALL | recording | more
+
+
+def run_to_end(command, store, run, **more):
+    """Returns what the command wrote to stderr."""
+    done = subprocess.run(
+        [str(word) for word in command],
+        env=environment(store, run, **more),
+        capture_output=True,
+        text=True,
+        timeout=START_SECONDS,
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stderr
+
+
+def replay(store, run, *flags):
+    run_to_end([sys.executable, "-m", "layerdiff_client", "replay", run, *flags], store, "unused")
+    return f"{run}-replay"
+
+
+@contextmanager
+def served(command, store, run):
+    """Yields an HTTP client. One second after the block, the server gets SIGTERM."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    log = store.parent / f"{run}.log"
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [*map(str, command), "--host", "127.0.0.1", "--port", str(port)],
+            env=environment(store, run),
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    try:
+        with httpx.Client(
+            base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False
+        ) as http:
+            _wait_until_healthy(http, process, log)
+            yield http
+        time.sleep(1)
+        os.killpg(process.pid, signal.SIGTERM)
+        process.wait(60)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _wait_until_healthy(http, process, log):
+    deadline = time.monotonic() + START_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(httpx.TransportError):
+            if http.get("/health").is_success:
+                return
+        time.sleep(0.5)
+    raise AssertionError(f"The engine did not start:\n{log.read_text()[-4000:]}")
+
+
+def complete(http, model, prompt, tokens):
+    body = {"model": model, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
+    return http.post("/v1/completions", json=body).raise_for_status().json()
+
+
+@contextmanager
+def client_of(store):
+    with mock.patch.dict(os.environ, LAYERDIFF_DIR=str(store)), Client(server="") as client:
+        yield client
+
+
+def passes_of(store, run):
+    with client_of(store) as client:
+        return [recorded for frame in client.frames(run) for recorded in frame.passes]
+
+
+def positions_by_request(passes):
+    """For each request, the positions that each of its passes fed."""
+    requests = {}
+    for recorded in passes:
+        tokens = recorded.tokens[recorded.tokens["flags"] & TokenFlag.PADDING == 0]
+        for sequence in sorted(set(tokens["sequence"].tolist())):
+            positions = tokens["position"][tokens["sequence"] == sequence].tolist()
+            requests.setdefault(recorded.requests[sequence], []).append(positions)
+    return requests
+
+
+def compare(store, baseline, candidate):
+    with client_of(store) as client:
+        return client.compare(baseline, candidate)
