@@ -1,4 +1,4 @@
-"""Bodies of the REST API, shared by the server and the client. docs/rest-api.md lists the routes."""
+"""Bodies of the REST API, shared by the server and the client. See docs/rest-api.md."""
 
 from datetime import datetime
 from typing import Annotated, Generic, Literal, TypeVar

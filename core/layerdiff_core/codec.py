@@ -24,6 +24,9 @@ _PREFIX = struct.Struct("<4sIIIQ")  # magic, version, CRC-32 of the rest, header
 # A row's measurements do not compress. Its counts, which follow them, are nearly all zero.
 _ROW_PARTS = np.dtype([("measures", "V176"), ("counts", "V24")])
 
+# Over all passes. They share layouts, so a small frame could otherwise ask for endless work.
+_FRAME_ENTRIES = 50_000_000
+
 _Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 
 
@@ -43,7 +46,7 @@ class _Header(EventModel):
     run: RunInfo
     stream: StreamInfo
     seq: int = Field(ge=0, lt=1 << 31)
-    layouts: list[_Count]  # sizes in bytes
+    layouts: list[_Count] = Field(max_length=limits.FRAME_PASSES)  # sizes in bytes
     counts: _Count  # size in bytes
     passes: list[_PassHeader] = Field(max_length=limits.FRAME_PASSES)
     events: list[Event]
@@ -138,11 +141,14 @@ def _decode(data: bytes) -> Frame:
             raise FrameTooLargeError(f"The frame's layouts exceed {limits.HEADER_BYTES} bytes.")
     if any(item.layout >= len(layouts) for item in header.passes):
         raise FrameError("A pass refers to a layout that its frame does not have.")
+    used = [layouts[item.layout] for item in header.passes]
+    if sum(len(layout.calls) + len(layout.tensors) for layout in used) > _FRAME_ENTRIES:
+        raise FrameTooLargeError(f"The frame has over {_FRAME_ENTRIES} calls and tensors.")
 
-    starts = np.cumsum([0, *(layouts[item.layout].row_starts[-1] for item in header.passes)])
+    starts = np.cumsum([0, *(layout.row_starts[-1] for layout in used)])
     rows = _read_rows(reader, int(starts[-1]), header.counts)
     passes = [
-        _read_pass(reader, item, layouts[item.layout], rows[starts[index] : starts[index + 1]])
+        _read_pass(reader, item, used[index], rows[starts[index] : starts[index + 1]])
         for index, item in enumerate(header.passes)
     ]
     if len(reader.rest):

@@ -1,8 +1,9 @@
 """Layouts as compressed JSON. Decode steps repeat theirs, so both directions are cached."""
 
 import json
+import os
+import threading
 import zlib
-from functools import lru_cache
 from weakref import WeakKeyDictionary
 
 from pydantic import TypeAdapter
@@ -14,6 +15,16 @@ from layerdiff_core.records import Call, Layout, TensorSpec
 _PARTS = TypeAdapter(tuple[tuple[Call, ...], tuple[TensorSpec, ...]])
 _encoded: WeakKeyDictionary[Layout, bytes] = WeakKeyDictionary()
 
+# Bounded in bytes too: a few hundred compressed bytes can stand for a huge layout.
+_CACHED_LAYOUTS = 64
+_CACHED_BYTES = 16 << 20
+_decoded: dict[bytes, tuple[Layout, int]] = {}  # the most recently used comes last
+_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
 
 def encode_layout(layout: Layout) -> bytes:
     if layout not in _encoded:
@@ -22,14 +33,25 @@ def encode_layout(layout: Layout) -> bytes:
     return _encoded[layout]
 
 
-@lru_cache(maxsize=64)
 def decode_layout(data: bytes) -> tuple[Layout, int]:
     """The layout, and its size as text."""
+    with _lock:
+        if known := _decoded.pop(data, None):
+            _decoded[data] = known
+            return known
     text = inflate(data, limits.HEADER_BYTES, "layout")
     layout = Layout(*_PARTS.validate_json(text))
     _check_tensors(layout)
     _check_calls(layout)
+    with _lock:
+        _decoded[data] = layout, len(text)
+        while len(_decoded) > _CACHED_LAYOUTS or _cached_bytes() > _CACHED_BYTES:
+            del _decoded[next(iter(_decoded))]
     return layout, len(text)
+
+
+def _cached_bytes() -> int:
+    return sum(len(data) + size for data, (_, size) in _decoded.items())
 
 
 def inflate(data: bytes | memoryview, limit: int, what: str) -> bytes:
@@ -49,6 +71,8 @@ def _check_tensors(layout: Layout) -> None:
             raise FrameError("A tensor of the frame has no segments, or an impossible width.")
         if not 0 <= tensor.rows <= limits.FRAME_ROWS or not -1 <= tensor.axis < limits.LAYOUT_CALLS:
             raise FrameError("A tensor of the frame has an impossible row count or axis.")
+        if not all(0 <= size < 1 << 63 for size in tensor.shape):
+            raise FrameError("A tensor of the frame has an impossible shape.")
 
 
 def _check_calls(layout: Layout) -> None:

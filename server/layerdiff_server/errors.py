@@ -47,3 +47,7 @@ class UnavailableError(RequestError):
     """The database or the object store cannot be used."""
 
     status = 503
+
+
+class SupersededError(UnavailableError):
+    """A result was replaced while it was being read."""

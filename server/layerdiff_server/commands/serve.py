@@ -47,8 +47,11 @@ def run(args: argparse.Namespace) -> int:
     prefix, policy = _checked_prefix(args.prefix), retention(args)
     if policy and args.no_worker:
         raise LayerdiffError("Retention is a worker's job. Give its flags to `layerdiff worker`.")
-    log_to_stderr(requests=args.access_log)
-    with closing(Services(Store.from_environment())) as services:
+    with (
+        _listen(args.host, args.port) as listener,
+        closing(Services(Store.from_environment())) as services,
+    ):
+        log_to_stderr(requests=args.access_log)
         token = admin_token(services.store.directory)
         app = create_app(services, token, prefix)
         config = uvicorn.Config(
@@ -60,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
             timeout_keep_alive=75,  # longer than most proxies', so they never reuse a closed one
             timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
-        with _listen(args.host, args.port) as listener, suppress(KeyboardInterrupt):
+        with suppress(KeyboardInterrupt):
             services.start_intake()
             if not args.no_worker:
                 services.start_worker(policy)

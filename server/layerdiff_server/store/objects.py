@@ -1,4 +1,4 @@
-"""Frames in S3-compatible storage. boto3 reads the endpoint and credentials from AWS_* variables."""
+"""Frames in S3-compatible storage. boto3 takes the endpoint and credentials from AWS_*."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

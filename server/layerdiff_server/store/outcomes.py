@@ -19,7 +19,7 @@ from sqlalchemy import Connection, Row, and_, delete, or_, select
 from layerdiff_core.report import Culprit, Report, ReportModel
 from layerdiff_server.analysis import ANALYSIS_VERSION
 from layerdiff_server.analysis.tile import COLUMN, METRICS, Tile
-from layerdiff_server.errors import NotFoundError
+from layerdiff_server.errors import NotFoundError, SupersededError
 from layerdiff_server.store import queue
 from layerdiff_server.store.database import storable
 from layerdiff_server.store.queue import Lease
@@ -45,13 +45,14 @@ class TileSet:
 class StoredComparison:
     _store: Store
     _pk: int
+    _generation: str
     stamp: str  # changes whenever the report or the tiles do
     fresh: bool
 
     @classmethod
     def of(cls, store: Store, row: Row[Any], fresh: bool) -> "StoredComparison":
         stamp = f"{row.pk}-{row.generation}-{row.tile_count}-{row.candidate_frames}"
-        return cls(store, row.pk, stamp, fresh)
+        return cls(store, row.pk, row.generation, stamp, fresh)
 
     def report_json(self) -> bytes:
         with self._store.db.read() as connection:
@@ -83,6 +84,19 @@ class StoredComparison:
         with self._store.db.read() as connection, connection.execute(query) as rows:
             for _, parts in groupby(rows, lambda row: row.place):
                 yield _decode_tile({row.part: row.data for row in parts})
+
+    def plane(self, place: int, name: str) -> bytes:
+        """The "state" or one metric of the tile that `tiles` gave at this place."""
+        query = select(tiles.c.data).where(
+            tiles.c.comparison_pk == self._pk,
+            tiles.c.generation == self._generation,
+            tiles.c.place == place,
+            tiles.c.part == name,
+        )
+        with self._store.db.read() as connection:
+            if (data := connection.scalar(query)) is None:
+                raise SupersededError("The comparison has just been redone. Try again.")
+        return bytes(data)
 
 
 def add_tile(store: Store, lease: Lease, tile_set: TileSet, tile: Tile) -> None:

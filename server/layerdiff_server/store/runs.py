@@ -1,6 +1,5 @@
 """Finding, changing and deleting single runs."""
 
-import difflib
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,6 +10,7 @@ from sqlalchemy import ColumnElement, Connection, delete, exc, literal, select, 
 from layerdiff_core import spool
 from layerdiff_core.api import Control, ControlChange
 from layerdiff_core.frame import RunInfo
+from layerdiff_core.notices import closest
 from layerdiff_core.report import RunRef
 from layerdiff_server.errors import ConflictError, NotFoundError
 from layerdiff_server.store.schema import frames, loose_objects, runs, tags
@@ -63,8 +63,8 @@ def find_run(store: Store, project: str, text: str, *, any_project: bool = False
         recent = _newest(connection, _NAMES_TO_SUGGEST_FROM, in_project)
     if found:
         raise ConflictError(f'Several runs have an id that starts with "{text}". Give more of it.')
-    closest = difflib.get_close_matches(text[:200], {run.name for run in recent}, 1)
-    hint = f' Closest: "{closest[0]}".' if closest else ""
+    guess = closest(text, [run.name for run in recent])
+    hint = f' Closest: "{guess}".' if guess else ""
     raise NotFoundError(
         f'No run named "{text[:200]}" in project "{project}".{hint} '
         "List them with `layerdiff runs`."

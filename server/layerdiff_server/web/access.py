@@ -44,7 +44,7 @@ def require_scope(identity: Identity, scopes: tuple[Scope, ...]) -> None:
     if not any(map(identity.allows, scopes)):
         raise ForbiddenError(
             f'This needs a token with the scope "{scopes[0]}", and yours has '
-            f"{', '.join(sorted(identity.scopes))}. An admin makes one with `layerdiff token create`."
+            f"{', '.join(sorted(identity.scopes))}. See `layerdiff token create`."
         )
 
 

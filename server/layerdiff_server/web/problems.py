@@ -10,7 +10,8 @@ from starlette.requests import ClientDisconnect
 
 from layerdiff_core.api import Problem
 from layerdiff_core.errors import FrameError, FrameTooLargeError, LayerdiffError
-from layerdiff_server.errors import RequestError
+from layerdiff_server.dashboard import sign_in_page
+from layerdiff_server.errors import RequestError, SupersededError
 from layerdiff_server.jobs.loop import log
 from layerdiff_server.store.database import storable
 
@@ -19,27 +20,28 @@ _HEADERS = {
     429: {"Retry-After": "1"},
     503: {"Retry-After": "2"},
 }
-_PAGE_POLICY = "default-src 'none'; style-src 'unsafe-inline'; form-action 'self'"
 _PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><title>layerdiff</title>
-<style>:root {{ color-scheme: light dark; font: 16px/1.5 system-ui }}
-main {{ max-width: 36em; margin: 15vh auto }} input, button {{ font: inherit; padding: .3em .6em }}
-</style><main><h1>layerdiff</h1><p>{message}</p>{action}</main></html>"""
-_SIGN_IN = """<form>{kept}<input name="token" type="password" aria-label="Token" placeholder="Token"
-required autofocus> <button>Sign in</button></form>"""
+<meta name="color-scheme" content="light dark"><p>{message}<p><a href="{root}/">All runs</a>"""
 
 
 def problem(request: Request, status: int, message: str) -> Response:
     message, headers = storable(message), _HEADERS.get(status, {})
     is_page = "/api/" not in request.scope["path"] and request.method == "GET"
     if is_page and "text/html" in request.headers.get("accept", ""):
-        page = _PAGE.format(message=escape(message), action=_action(request, status))
-        return HTMLResponse(page, status, {**headers, "Content-Security-Policy": _PAGE_POLICY})
+        if status in (401, 403):  # another token may do
+            response = sign_in_page(request, message)
+            response.status_code = status
+            return response
+        page = _PAGE.format(message=escape(message), root=escape(request.scope["root_path"]))
+        return HTMLResponse(
+            page, status, {**headers, "Content-Security-Policy": "default-src 'none'"}
+        )
     return Response(Problem(detail=message).model_dump_json(), status, headers, "application/json")
 
 
 def answer_error(request: Request, error: Exception) -> Response:
     status, message = _explained(error)
-    if status == 503:
+    if status == 503 and not isinstance(error, SupersededError):
         log.warning("%s", message)
         # The cause may name hosts and users, and an outage also hides who is asking.
         if not request.app.state.services.on_demand:
@@ -80,14 +82,3 @@ def _explained(error: Exception) -> tuple[int, str]:
     if isinstance(error, ClientDisconnect):
         return 400, "The connection closed before the body ended."
     return 500, "The server failed. This is a bug in layerdiff; its log has the details."
-
-
-def _action(request: Request, status: int) -> str:
-    if status not in (401, 403):
-        return f'<p><a href="{escape(request.scope.get("root_path", ""))}/">All runs</a></p>'
-    kept = "".join(
-        f'<input type="hidden" name="{escape(name)}" value="{escape(value)}">'
-        for name, value in request.query_params.multi_items()
-        if name != "token"
-    )
-    return _SIGN_IN.format(kept=kept)
