@@ -7,7 +7,7 @@ import pytest
 
 from layerdiff_client import Client
 from layerdiff_client.cli.compare_options import read_map
-from tests.client.recorded import spool_run
+from tests.client.recorded import spool_frames, spool_run
 from tests.support.synthetic import synthetic_frames
 
 
@@ -38,6 +38,14 @@ def test_the_local_store_sees_the_spool_with_no_server(layerdiff):
     assert outcome.code == 1 and "At fault\n  layers.3\n" in outcome.out
     with Client() as client:
         assert [each.module for each in client.compare("base", "bad").culprits] == ["layers.3"]
+
+
+def test_a_run_that_is_partly_unsent_gets_a_warning(layerdiff, runs, shared_server, project):
+    *sent, unsent = synthetic_frames("partial", project=project)
+    shared_server.send(sent)
+    spool_frames([unsent])
+    assert "layerdiff upload" in layerdiff("compare", "base", "partial").err
+    assert layerdiff("compare", "base", "same").err == ""
 
 
 def test_every_error_exits_2_and_leaves_standard_output_empty(layerdiff, runs, monkeypatch):

@@ -22,7 +22,7 @@ from layerdiff_core.frame import Frame, RunInfo, StreamInfo
 from layerdiff_core.notices import notify, warn_once
 from layerdiff_core.records import Pass
 
-EXIT_SECONDS = 1.5  # leaves time for the rest of the agent's exit within the promised 2 s
+EXIT_SECONDS = 1.8  # leaves time for the rest of the agent's exit within the promised 2 s
 CONTROL_SECONDS = 1.0
 _CONTROL_TIMEOUT = 2.0
 _FRAME_BYTES = 8 << 20

@@ -8,7 +8,8 @@ from layerdiff_client.cli.progress import ProgressBar
 from layerdiff_client.client import Client
 from layerdiff_client.errors import ConfigurationError
 from layerdiff_client.files import replacing
-from layerdiff_core import api, render
+from layerdiff_core import api, render, settings, spool
+from layerdiff_core.notices import notify
 from layerdiff_core.render import bug_report, terminal
 from layerdiff_core.report import Report
 from layerdiff_core.typed_text import parse_integer
@@ -74,6 +75,8 @@ def run(args: argparse.Namespace) -> int:
             report = client.compare(
                 baseline, candidate, noise=args.noise, options=options, progress=progress
             )
+        if client.rest.server:
+            _warn_of_unsent_frames(report)
         if form == "html":
             document = _page(client, report, options and options.model_dump_json())
         else:
@@ -87,6 +90,17 @@ def run(args: argparse.Namespace) -> int:
             common.emit_paragraph(f"{report.verdict}: {report.summary}")
             common.emit(f"Wrote {args.output}.")
     return EXIT_CODES[report.verdict]
+
+
+def _warn_of_unsent_frames(report: Report) -> None:
+    """The server cannot know that the end of a run is still on this machine."""
+    waiting = {path.parent.name for path in spool.spooled_frames(settings.store_dir())}
+    for each in (report.baseline, report.candidate, report.noise):
+        if each and each.id in waiting:
+            notify(
+                f'Part of "{each.name}" is still in the spool and was not compared. '
+                "If its process has ended, send it with `layerdiff upload`."
+            )
 
 
 def _rendered(report: Report, form: str, args: argparse.Namespace) -> str:
