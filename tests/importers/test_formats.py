@@ -192,7 +192,7 @@ def test_msprobe_operators_backward_calls_and_saved_values():
     assert [slot for slot, _ in calls["1.fc:linear"].inputs] == ["0"]  # not its weights
     assert calls["1.fc:backward"].kind == "backward"
     (item,) = passes_of(SAMPLES / "msprobe-debug")
-    assert [call.module for call in item.layout.calls] == ["y", "y_grad"]
+    assert [call.module for call in item.layout.calls] == ["y", "y.grad"]
 
 
 @pytest.mark.parametrize("part", ["step1", "step1/rank0"])

@@ -53,7 +53,6 @@ class Config:
     fuzz_stage: str = "forward"
     if_preheat: bool = False
     preheat_step: int = 15
-    max_sample: int = 20
 
     def records(self, mode: str) -> bool:
         """Whether `data_mode` asks for "forward", "backward", "input" or "output"."""
@@ -216,11 +215,11 @@ _SECTIONS: dict[str, dict[str, Callable[[Any], Any]]] = {
         "fuzz_stage": partial(_one_of, ("forward", "backward")),
         "if_preheat": _flag,
         "preheat_step": _count,
-        "max_sample": _count,
     },
 }
 # msprobe's keys for what layerdiff always does, such as hashing and not waiting for the device.
 _NO_EFFECT = ("async_dump", "extra_info", "precision", "risk_level")
 _NO_EFFECT_IN_SECTIONS = (
-    "summary_mode", "file_format", "check_mode", "overflow_nums", "grad_level", "fuzz_device", "fuzz_level",
+    "summary_mode", "file_format", "check_mode", "overflow_nums", "grad_level", "fuzz_device",
+    "fuzz_level", "max_sample",
 )  # fmt: skip

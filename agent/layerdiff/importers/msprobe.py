@@ -114,7 +114,8 @@ class _Reader:
             entry = Entry(name, "operator", cls)
         else:
             saved = _SAVED.fullmatch(key)
-            return Entry(saved[1] if saved else key, "dump", outputs=self._slots(record))
+            name = re.sub(r"_grad$", ".grad", saved[1]) if saved else key
+            return Entry(name, "dump", outputs=self._slots(record))
         if stage == "backward":
             entry.name, entry.kind = f"{name}:backward", "backward"
         for side in ("input", "input_args", "input_kwargs"):

@@ -22,6 +22,7 @@ _BATCH_FIELDS = {
     "rids": "requests",  # comes later, and wins: a slot of the pool is used again
 }
 _WEIGHT_PREFIX = "param__"
+_GRADIENT = re.compile(rf"grad__({_WEIGHT_PREFIX})?(.+)")
 _BOOKKEEPING = re.compile(r"step|forward_pass_id|name|dump_index|(\w+_)?rank")
 
 
@@ -126,8 +127,9 @@ def _read_forward(files: list[_File]) -> Forward:
             fields.setdefault(file.name, file.value)
         else:
             entry = Entry(file.name, "dump", outputs={"0": file.value}, context=file.context)
-            entry.per_token = not file.name.startswith("grad__" + _WEIGHT_PREFIX)
-            forward.training |= file.name.startswith("grad__")
+            if gradient := _GRADIENT.fullmatch(file.name):
+                entry.name, entry.per_token = f"{gradient[2]}.grad", not gradient[1]
+                forward.training = True
             completed.append(entry)
     forward.batch |= {role: fields[name] for name, role in _BATCH_FIELDS.items() if name in fields}
     if "ids" not in forward.batch and "positions" in fields:

@@ -1,0 +1,121 @@
+"""Follows the running modules between start() and stop(), for operators and backward passes."""
+
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from layerdiff import session
+from layerdiff.capture.state import thread
+from layerdiff.debugger import operators
+from layerdiff.debugger.backward import BackwardCall, BackwardPass, next_node
+from layerdiff.debugger.choice import OperatorChoice
+from layerdiff.debugger.config import Config
+from layerdiff.debugger.watchlist import Role, Watchlist
+
+
+@dataclass(slots=True)
+class _Running:
+    module: Module
+    path: str
+    role: Role
+    backward: BackwardCall | None
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.running: list[_Running] = []
+        self.backward: BackwardPass | None = None
+        self.keeps_mode = False  # this thread records operators outside models too
+
+
+class Tracker:
+    """Its hooks are global ones: a module's own would turn off torch's fused transformer layers."""
+
+    def __init__(self, config: Config, watchlist: Watchlist, outside_models: bool) -> None:
+        self._config, self._watchlist = config, watchlist
+        self.records_forward = config.records("forward")
+        self.saw_backward = False
+        self._has_operators = config.level in ("L1", "mix")
+        self._operators = OperatorChoice(config.list, config.scope)
+        self._here = _ThreadState()
+        self._handles = [
+            register_module_forward_pre_hook(self._before),
+            register_module_forward_hook(self._after, always_call=True),
+        ]
+        if self._has_operators:
+            operators.mode.observer = self
+            self._here.keeps_mode = outside_models
+            if outside_models:
+                operators.mode.enter_here()
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._handles = []
+        operators.mode.observer = None
+        operators.mode.leave_here()
+
+    def sees_operators(self) -> bool:
+        inside = bool(thread.tape and self._here.running)
+        outside = thread.tape is None and self._here.keeps_mode
+        return (inside or outside) and not session.is_capturing()
+
+    def choose_operator(self, name: str) -> str | None:
+        running = self._here.running
+        if any(each.role.is_unit for each in running):
+            return None
+        in_scope = running[-1].role.in_scope if running else not self._watchlist.has_scope
+        by_owner = in_scope and any(each.role.listed for each in running)
+        if not self._operators.chooses(name, in_scope, by_owner):
+            return None
+        return f"{running[-1].path if running else ''}:{name}"
+
+    def follow_backward(self, call: BackwardCall, output: Any) -> None:
+        if not (torch.is_grad_enabled() and self._config.records("backward")):
+            return
+        here = self._here
+        if here.backward is None or (here.backward.has_run and not here.running):
+            here.backward = BackwardPass(self._wants_backward)
+        try:
+            here.backward.follow(call, output)
+        except Exception as error:  # it leans on autograd's private numbering of nodes
+            session.warn_once("backward", f"A backward pass is not recorded: {error!r}.")
+        parent = next((each.backward for each in reversed(here.running) if each.backward), None)
+        (parent.children if parent else here.backward.outermost).append(call)
+
+    def _wants_backward(self) -> bool:
+        self.saw_backward = True
+        return bool(self._handles)
+
+    def _before(self, module: Module, args: Any) -> None:
+        if torch.compiler.is_compiling() or not thread.tape:
+            return
+        site, role = thread.tape.sites.get(id(module)), self._watchlist.role(module)
+        if site is None or role is None:
+            return
+        here = self._here
+        if not here.running:
+            if here.backward is not None and here.backward.has_run:
+                here.backward = None
+            if self._has_operators:
+                operators.mode.enter_here()
+        backward = None
+        inside_unit = any(each.role.is_unit for each in here.running)
+        if role.is_unit or (role.recorded and not inside_unit):
+            backward = BackwardCall(site.path, site.cls, next_node())
+        here.running.append(_Running(module, site.path, role, backward))
+
+    def _after(self, module: Module, args: Any, output: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        here = self._here
+        if not here.running or here.running[-1].module is not module:
+            return
+        if (backward := here.running.pop().backward) is not None:
+            self.follow_backward(backward, output)
+        if self._has_operators and not here.running and not here.keeps_mode:
+            operators.mode.leave_here()
