@@ -26,7 +26,7 @@ class Measure:
     unit: str = ""
     precision: Precision = "exact"
     scale: Literal["log", "share"] = "log"
-    ceiling: float = np.inf  # severities beyond this take the last colour
+    ceiling: float = np.inf  # of a relative measure; beyond it all takes the last colour
 
 
 def _plane(name: str) -> Reader:
@@ -46,6 +46,14 @@ def _chord(part: Part) -> Array:
     return np.asarray(np.sqrt(np.clip(squared, 0, 4, out=squared), out=squared))
 
 
+def _cosine_distance(chord: Array) -> Array:
+    return 1 - formulas.cosine(chord, 1)
+
+
+def _angle_deg(chord: Array) -> Array:
+    return formulas.angle_deg(chord, 1)
+
+
 def _headroom(label: str, limit: float) -> Measure:
     return Measure(label, lambda part: part.plane("magnitude") / limit, np.reciprocal, "×")
 
@@ -53,10 +61,8 @@ def _headroom(label: str, limit: float) -> Measure:
 COMPARISON = {
     "rel_l2": Measure("Relative L2 error", _plane("rel_l2"), precision="estimate", ceiling=10),
     "snr_db": Measure("SNR", _plane("rel_l2"), formulas.snr_db, " dB", "estimate", ceiling=10),
-    "cosine": Measure(
-        "1 − cosine", _chord, lambda chord: 1 - formulas.cosine(chord, 1), precision="estimate"
-    ),
-    "angle_deg": Measure("Angle", _chord, lambda c: formulas.angle_deg(c, 1), "°", "estimate"),
+    "cosine": Measure("1 − cosine", _chord, _cosine_distance, "", "estimate", ceiling=1),
+    "angle_deg": Measure("Angle", _chord, _angle_deg, "°", "estimate", ceiling=1),
     "norm": Measure("Norm error", lambda part: np.abs(part.plane("norm_ratio") - 1), ceiling=10),
     "max_abs": Measure("Max absolute error", _plane("max_abs_lower"), precision="bound"),
 }
@@ -79,7 +85,9 @@ GRADIENTS = {
     "magnitude": Measure("Largest magnitude", _plane("magnitude")),
 }
 GRADIENT_DIFFERENCES = {
-    "signs": Measure("Opposite signs", _plane("signs"), precision="estimate", scale="share"),
+    "signs": Measure(
+        "Opposite signs", _plane("signs"), lambda s: 100 * s, "%", "estimate", ceiling=1
+    ),
     "norm_error": Measure("Norm error", _plane("norm_error"), ceiling=10),
 }
 

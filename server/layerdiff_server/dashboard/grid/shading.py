@@ -29,7 +29,10 @@ def shade(severity: Array, measure: Measure) -> tuple[NDArray[np.uint8], list[Ti
     high = math.log10(min(float(positive.max()), measure.ceiling))
     low = math.log10(float(np.percentile(positive, 2)))
     low = math.floor(min(max(low, high - MOST_DECADES), high))
-    high = max(math.ceil(high), low + LEAST_DECADES)
+    # A narrow range widens upwards, but a relative error of 1 is as bad as it looks.
+    widened = low + LEAST_DECADES if measure.ceiling == np.inf else min(low + LEAST_DECADES, 0)
+    high = max(math.ceil(high), widened)
+    low = min(low, high - LEAST_DECADES)
     decades = np.arange(low, high + 1, math.ceil((high - low) / 5))
     with np.errstate(divide="ignore", invalid="ignore"):
         places = (np.log10(severity) - low) / (high - low)

@@ -60,7 +60,8 @@ Runs = Annotated[list[RunRecord], Depends(_runs)]
 def gradient_curves(ctx: Reader, runs: Runs, parameter: str = "") -> Response:
     own = _gradients_of(ctx.store, runs[:2])
     parameters = list(dict.fromkeys(gradient.parameter for gradient in own))
-    chosen = parameter or next(iter(parameters), "")
+    worst = max(own, key=lambda gradient: _opposite(gradient) or 0, default=None)
+    chosen = parameter or (worst.parameter if worst else "")
     norms, signs = [], []
     for index, run in enumerate(runs):
         # Equal signs are symmetric, so each of the others is compared with the page's run.

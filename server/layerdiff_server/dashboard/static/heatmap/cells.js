@@ -35,3 +35,10 @@ export function decode(heatmap) {
 
 export const span = ({ label, last }, name = String) =>
   last == null ? name(label) : `${name(label)} … ${name(last)}`;
+
+/** Whether some cells have no colour. The hatching behind the figure shows through those. */
+export const hasHoles = ({ states, values }) =>
+  states.some(
+    (state, cell) =>
+      state === STATE.ABSENT || (state === STATE.MEASURED && Number.isNaN(values[cell])),
+  );

@@ -2,7 +2,7 @@
 import { shorten, token } from "../lib/format.js";
 import { axis, plain } from "../lib/plot.js";
 import { color, colors } from "../lib/theme.js";
-import { LEVELS, STATE } from "./cells.js";
+import { hasHoles, LEVELS, STATE } from "./cells.js";
 
 export const LABEL_HEIGHT = 13;
 const LABELLED_ROWS = 120; // up to here the page scrolls; beyond, the rows shrink to fit
@@ -34,7 +34,6 @@ function columnTicks({ headings, title }, cellWidth) {
   });
   const longest = Math.max(...texts.map((text) => text.length));
   const upright = named || worded;
-  // With upright labels the first horizontal one would be cut off at the left edge.
   return { places, texts, angle: upright ? -90 : 0, room: upright ? 12 + longest * 5.4 : 24 };
 }
 
@@ -42,7 +41,7 @@ export function figure(heatmap, size) {
   const rows = heatmap.rows.headings.length;
   const columns = heatmap.columns.headings.length;
   const inner = size.height + size.below;
-  const gap = Math.min(size.cellWidth, size.cellHeight) >= 7 ? 1 : 0;
+  const gap = Math.min(size.cellWidth, size.cellHeight) >= 9 && !hasHoles(heatmap) ? 1 : 0;
   const common = { type: "heatmap", showscale: false, hoverinfo: "skip", xgap: gap, ygap: gap };
   const scale = colors("scale");
   const special = [color("identical"), color("identical"), color("all-zero"), color("nonfinite")];

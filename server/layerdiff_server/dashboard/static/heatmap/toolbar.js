@@ -69,8 +69,7 @@ export function createToolbar({ metrics, addedMetrics, views = true }) {
 }
 
 /** A menu for each filter that has something to choose from. */
-export function tokenFilters({ requests, phases, ranks, contexts }) {
-  const also = { x: null };
+export function tokenFilters({ requests, phases, ranks, contexts }, also = { x: null }) {
   const menu = (name, label, values, text) =>
     (values.length > 1 || address.has(name)) &&
     select(name, label, [["", `All ${name}s`], ...values.map((v) => [String(v), text(v)])], also);

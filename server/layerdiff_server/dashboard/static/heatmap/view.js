@@ -4,7 +4,7 @@ import { latestOnly } from "../lib/api.js";
 import { debounce, el, fill } from "../lib/dom.js";
 import { draw } from "../lib/plot.js";
 import { empty, problem } from "../parts/notices.js";
-import { decode } from "./cells.js";
+import { decode, hasHoles } from "./cells.js";
 import { figure, measure, screenHeight } from "./figure.js";
 import { outlines, rowLabels } from "./labels.js";
 import { legend } from "./legend.js";
@@ -72,6 +72,7 @@ export function createHeatmap({ load, loadCell, onOpen, stateNames, markName, pa
     fill(labels, rowLabels(heatmap, size, flip));
     fill(marks, outlines(heatmap, size));
     fill(hint, hints(heatmap));
+    backdrop.hidden = !hasHoles(heatmap);
     for (const layer of [backdrop, pointer.node]) layer.style.height = `${size.height}px`;
     stage.style.height = `${size.height + size.below + size.ticks.room}px`;
     await draw(plot, () => figure(heatmap, size), { interactive: false });

@@ -29,7 +29,7 @@ export function axis(settings = {}) {
 const figures = new Map();
 
 /** `figure()` gives `{ traces, layout }`. It is called again when the theme changes. */
-export async function draw(node, figure, { onClick, interactive = true } = {}) {
+export async function draw(node, figure, { onClick, onZoom, interactive = true } = {}) {
   await loaded;
   if (!node.isConnected) return;
   for (const old of figures.keys()) {
@@ -37,7 +37,7 @@ export async function draw(node, figure, { onClick, interactive = true } = {}) {
     figures.delete(old);
     Plotly.purge(old);
   }
-  figures.set(node, () => draw(node, figure, { onClick, interactive }));
+  figures.set(node, () => draw(node, figure, { onClick, onZoom, interactive }));
   const { traces, layout } = figure();
   await Plotly.react(
     node,
@@ -60,8 +60,15 @@ export async function draw(node, figure, { onClick, interactive = true } = {}) {
     },
     { displayModeBar: false, showTips: false, responsive: true, staticPlot: !interactive },
   );
-  node.removeAllListeners?.("plotly_click");
+  node.removeAllListeners("plotly_click");
+  node.removeAllListeners("plotly_relayout");
   if (onClick) node.on("plotly_click", (event) => onClick(event.points[0]));
+  if (onZoom) {
+    node.on("plotly_relayout", (change) => {
+      if ("xaxis.range[0]" in change) onZoom([change["xaxis.range[0]"], change["xaxis.range[1]"]]);
+      else if ("xaxis.range" in change || "xaxis.autorange" in change) onZoom(null);
+    });
+  }
 }
 
 onThemeChange(() => [...figures.values()].forEach((redraw) => redraw()));

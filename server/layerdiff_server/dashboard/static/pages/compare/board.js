@@ -9,7 +9,7 @@ import { card } from "../../parts/cards.js";
 import { healthCard } from "../../parts/health.js";
 import { empty } from "../../parts/notices.js";
 import { coverageCard, differencesCard, outputCard } from "./context.js";
-import { drawDepth, hasDepthCurve } from "./depth.js";
+import { depthKey, drawDepth, hasDepthCurve } from "./depth.js";
 import { LAYER_PARAMETERS, layersCard } from "./layers.js";
 import { verdictCard } from "./verdict.js";
 
@@ -34,8 +34,8 @@ export function createBoard({ load, loadCell, moduleAddress }) {
     markName: "Culprit",
   });
   const mapCard = el("section.card", { "aria-label": "Heatmap" });
-  const depth = el(".chart.depth");
-  const depthCard = card(["Error against depth", el("span.aside", "relative L2 per token")], depth);
+  const [depth, key] = [el(".chart.depth"), el(".keys")];
+  const depthCard = card(["Error against depth", el("span.aside", "relative L2")], key, depth);
   const [verdict, cards, layers] = [el(".slot"), el(".slot"), el(".slot")];
   const node = el(".slot", verdict, el(".columns", mapCard, el("aside", depthCard, cards)), layers);
   let report;
@@ -60,6 +60,7 @@ export function createBoard({ load, loadCell, moduleAddress }) {
       coverageCard(report),
     );
     showLayers();
+    fill(key, depthKey(report));
     depthCard.hidden = !hasDepthCurve(report);
     if (view.facets) toolbar.setFacets(view.facets);
     if (!report.layers.length) fill(mapCard, nothingCompared());

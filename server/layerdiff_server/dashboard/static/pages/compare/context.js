@@ -10,14 +10,13 @@ const KINDS = { environment: "Environment", config: "Config", weight: "Weights" 
 
 export function outputCard({ output }) {
   if (!output) return null;
-  const bounded = (name, metric) =>
-    format.measured(output[name], output.precision[name] ?? output.precision[metric] ?? "bound", metric);
+  const marked = (name) => format.measured(output[name], output.precision[name]);
   return card(
     ["Output", el("span.aside", format.plural(output.tokens, "token"))],
     facts([
-      ["Mean KL", bounded("kl_mean", "kl")],
-      ["Largest KL", bounded("kl_max", "kl")],
-      ["Mean JS", bounded("js_mean", "js")],
+      ["Mean KL", marked("kl_mean")],
+      ["Largest KL", marked("kl_max")],
+      ["Mean JS", marked("js_mean")],
       ["Same top token", format.percent(output.top1_agreement)],
       ["Top-k overlap", format.percent(output.topk_overlap)],
     ]),

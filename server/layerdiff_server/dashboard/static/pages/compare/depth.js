@@ -1,4 +1,5 @@
 // Error against depth, over the band that noise explains.
+import { el } from "../../lib/dom.js";
 import { moduleName } from "../../lib/format.js";
 import { axis, draw, plain } from "../../lib/plot.js";
 import { color } from "../../lib/theme.js";
@@ -8,6 +9,19 @@ const positive = (value) => (value > 0 ? value : null);
 
 export const hasDepthCurve = (report) =>
   report.layers.some((layer) => layer.rel_l2 > 0 || layer.nonfinite_rows > 0);
+
+export function depthKey({ layers, culprits }) {
+  const key = (shape, shade, text) =>
+    el("span", el(`i.swatch.${shape}`, { style: { background: `var(--${shade})` } }), text);
+  return [
+    key("line", "series-1", "Median token"),
+    key("line", "series-faint", "Worst"),
+    key("box", "band", "Noise"),
+    culprits.length > 0 && key("diamond", "culprit", "Culprit"),
+    layers.some((layer) => layer.identical) && key("line", "muted", "Identical"),
+    layers.some((layer) => layer.nonfinite_rows) && key("line", "nonfinite", "NaN or Inf"),
+  ];
+}
 
 export function drawDepth(node, report, onOpen) {
   const onClick = onOpen && (({ x }) => onOpen(report.layers[x].module));
@@ -20,8 +34,10 @@ function figure({ layers, culprits }) {
   const worst = layers.map((layer) => positive(layer.worst_row_rel_l2));
   const noise = layers.map((layer) => positive(layer.noise_rel_l2));
   const drawn = [...typical, ...worst, ...noise].filter(Boolean);
-  const low = Math.log10(drawn.reduce((a, b) => Math.min(a, b), drawn[0] ?? 0.01)) - 0.3;
-  const high = Math.log10(drawn.reduce((a, b) => Math.max(a, b), drawn[0] ?? 1)) + 0.3;
+  const least = Math.log10(drawn.reduce((a, b) => Math.min(a, b), drawn[0] ?? 0.01));
+  const most = Math.log10(drawn.reduce((a, b) => Math.max(a, b), drawn[0] ?? 1));
+  const margin = Math.max((most - least) / 10, 0.3);
+  const [low, high] = [least - margin, most + margin];
   const text = layers.map(
     (layer) =>
       `<b>${plain(moduleName(layer.module))}</b>` +
@@ -42,7 +58,7 @@ function figure({ layers, culprits }) {
       text: indices.map((index) => text[index]),
     };
   const blamed = new Set(culprits.map((culprit) => culprit.module));
-  const top = 10 ** (high - 0.1);
+  const top = 10 ** (high - (high - low) / 30);
   return {
     traces: [
       {
@@ -53,6 +69,11 @@ function figure({ layers, culprits }) {
       },
       line("Worst token", worst, "series-faint", 1),
       line("Median", typical, "series-1", 1.4),
+      points("Identical", x.filter((i) => layers[i].identical), () => 10 ** (low + (high - low) / 50), {
+        color: color("muted"),
+        symbol: "square",
+        size: 3,
+      }),
       points("NaN or Inf", x.filter((i) => layers[i].nonfinite_rows), () => top, {
         color: color("nonfinite"),
         symbol: "square",
@@ -68,7 +89,7 @@ function figure({ layers, culprits }) {
     layout: {
       xaxis: axis({ title: "modules, in the order they finish", showgrid: false }),
       yaxis: axis({ type: "log", range: [low, high], ...(high - low > 2 && high - low < 7 && { dtick: 1 }) }),
-      legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", font: { size: 10 }, traceorder: "reversed", itemwidth: 30 },
+      showlegend: false,
     },
   };
 }

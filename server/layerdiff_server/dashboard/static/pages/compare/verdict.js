@@ -82,6 +82,6 @@ function keyFigures({ coverage, output }) {
     ["Tokens compared", format.count(coverage.tokens_compared)],
     ["Modules compared", format.count(coverage.modules_compared)],
     output && ["Same top token", format.percent(output.top1_agreement)],
-    output && ["Mean output KL", format.measured(output.kl_mean, output.precision.kl_mean ?? output.precision.kl ?? "bound", "kl")],
+    output && ["Mean output KL", format.measured(output.kl_mean, output.precision.kl_mean)],
   ]);
 }

@@ -32,7 +32,8 @@ function layout({ tokens }, at, yaxis) {
   const chosen = { type: "line", yref: "paper", x0: at, x1: at, y0: 0, y1: 1, layer: "below" };
   return {
     xaxis: axis({ title: "position", tickvals, ticktext, showgrid: false, range: [-1, tokens.length] }),
-    yaxis: axis(yaxis),
+    yaxis: axis({ ...yaxis, fixedrange: true }),
+    uirevision: null,
     shapes: at < 0 ? [] : [{ ...chosen, line: { color: color("muted"), width: 1, dash: "dot" } }],
   };
 }
@@ -42,8 +43,8 @@ export function errorFigure(series, at, layer) {
   const positive = (values) => values.map((value) => (value > 0 ? value : null));
   const noise = layer?.noise_rel_l2;
   const traces = [
-    line(series, "Total error", positive(series.rel_l2), { color: first }, format.sign(layer?.precision.rel_l2)),
-    line(series, "Added here", positive(series.added), { color: second }, "≈ "),
+    line(series, "Total error", positive(series.rel_l2), { color: first, width: 2.5 }, format.sign(layer?.precision.rel_l2)),
+    line(series, "Added here", positive(series.added), { color: second, width: 1.2 }, "≈ "),
   ];
   if (noise > 0) {
     traces.unshift({

@@ -24,7 +24,7 @@ export function createSeries(load) {
     card(["Error by position", filters, note], error),
     el(".halves", card("Row norm", norm), card("Smallest and largest value", range)),
   );
-  const loadLatest = latestOnly(() => load({ ...address.pick("at", ...TOKEN_FILTERS), width: POINTS }));
+  const loadLatest = latestOnly(() => load({ ...address.pick("at", ...TOKEN_FILTERS), x: address.get("span"), width: POINTS }));
   let context;
 
   async function refresh() {
@@ -32,17 +32,19 @@ export function createSeries(load) {
     if (!series) return;
     const { layer, facets } = context;
     const at = chosenPlace(series);
-    const binned = series.count > series.tokens.length;
+    const binned = series.edges.at(-1) - series.edges[0] > series.tokens.length;
     const onClick = ({ x }) => address.set({ at: series.tokens[x].index }, { replace: true });
-    fill(filters, tokenFilters(facets));
+    const onZoom = (range) => address.set({ span: range && spanOf(series.edges, range) });
+    const reset = el("button.small", { onclick: () => onZoom(null) }, "Reset zoom");
+    fill(filters, tokenFilters(facets, { span: null }), address.has("span") && reset);
     fill(note, binned ? "each point is the worst token of a stretch" : "click a token for its numbers");
     fill(token, at >= 0 && tokenCard(series, at, layer));
-    await draw(error, () => errorFigure(series, at, layer), { onClick });
-    await draw(norm, () => normFigure(series, at), { onClick });
-    await draw(range, () => rangeFigure(series, at), { onClick });
+    await draw(error, () => errorFigure(series, at, layer), { onClick, onZoom });
+    await draw(norm, () => normFigure(series, at), { onClick, onZoom });
+    await draw(range, () => rangeFigure(series, at), { onClick, onZoom });
   }
 
-  address.watch(["at", ...TOKEN_FILTERS], () => context && refresh().then(() => errors.show(null), errors.show));
+  address.watch(["at", "span", ...TOKEN_FILTERS], () => context && refresh().then(() => errors.show(null), errors.show));
   return {
     charts,
     token,
@@ -51,6 +53,11 @@ export function createSeries(load) {
       return refresh();
     },
   };
+}
+
+function spanOf(edges, [left, right]) {
+  const edge = (place) => edges[Math.min(Math.max(Math.ceil(place), 0), edges.length - 1)];
+  return `${edge(left)}-${edge(right)}`;
 }
 
 /** The token in the address, or else the worst. */

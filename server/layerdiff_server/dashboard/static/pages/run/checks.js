@@ -55,7 +55,7 @@ export function checksTab(run) {
     if (!Object.values(page.calls).some(Boolean) && !address.has("check")) return void fill(content, noChecks());
     fill(
       content,
-      figures(STATUSES.map(([status, label]) => [`${label}, in calls`, format.count(page.calls[status] ?? 0)])),
+      figures(STATUSES.map(([status, label]) => [label, format.plural(page.calls[status] ?? 0, "call")])),
       el(
         ".toolbar",
         segmented("check", "Check", CHECKS, { offset: null }),

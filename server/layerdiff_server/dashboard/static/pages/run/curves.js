@@ -1,12 +1,16 @@
 // Curves of several runs in one chart, and the menu that chooses those runs.
+import * as address from "../../lib/address.js";
 import * as api from "../../lib/api.js";
 import { number, shorten } from "../../lib/format.js";
 import { axis, draw, plain } from "../../lib/plot.js";
 import { colors } from "../../lib/theme.js";
 import { multiple } from "../../parts/controls.js";
 
+/** It starts with the project's baseline chosen. */
 export async function besideMenu(run) {
   const { items } = await api.get("runs", { limit: 200 });
+  const baseline = items.find(({ id, is_baseline }) => is_baseline && id !== run);
+  if (baseline && !address.has("beside")) address.set({ beside: baseline.id }, { replace: true });
   const others = items.filter(({ id }) => id !== run).map(({ id, name }) => [id, name]);
   return () => multiple("beside", "Compare with", others);
 }

@@ -44,7 +44,8 @@ export function gradientsTab(run) {
     if (!columns.isConnected) fill(content, runs, columns);
     const compared = address.has("beside");
     fill(runs, beside(), el("span.muted", compared ? "The heatmap's differences are from the first of these." : "Choose a run to see opposite signs and norm errors."));
-    fill(menu, select("parameter", "Parameter", curves.parameters.map((name) => [name, name])));
+    const automatic = address.has("parameter") ? "Choose for me" : curves.parameter;
+    fill(menu, select("parameter", "Parameter", [["", automatic], ...curves.parameters.map((name) => [name, name])]));
     menu.firstChild.classList.add("wide");
     signsCard.hidden = !compared;
     await drawCurves(norms, curves.norms, { x: { title: "step" }, y: { rangemode: "tozero" } });
@@ -58,7 +59,7 @@ export function gradientsTab(run) {
   }
   const report = (work) => work.then(() => errors.show(null), errors.show);
   address.watch(["parameter"], () => report(showCurves()));
-  address.watch(["beside"], () => report(refresh()));
+  address.watch(["beside"], () => beside && report(refresh()));
   return { node: el(".slot", errors.node, content), refresh };
 }
 

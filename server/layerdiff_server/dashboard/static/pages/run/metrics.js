@@ -41,7 +41,7 @@ export function metricsTab(run) {
     });
     await drawCurves(byStep, view.by_step, { x: { title: "step" }, y: { title: view.name } });
   }
-  address.watch(PARAMETERS, () => refresh().then(() => errors.show(null), errors.show));
+  address.watch(PARAMETERS, () => beside && refresh().then(() => errors.show(null), errors.show));
   return { node: el(".slot", errors.node, content), refresh };
 }
 

@@ -9,7 +9,7 @@ export function welcome() {
     `export LAYERDIFF_SERVER=${shellWord(server)}`,
     project !== "default" && `export LAYERDIFF_PROJECT=${shellWord(project)}`,
     "LAYERDIFF_ENABLE=1 LAYERDIFF_RUN=base python your_script.py",
-    "LAYERDIFF_ENABLE=1 LAYERDIFF_RUN=candidate python your_script.py  # after your change",
+    "LAYERDIFF_ENABLE=1 LAYERDIFF_RUN=candidate python your_script.py",
     "layerdiff baseline set base",
   ];
   return empty(
