@@ -9,6 +9,9 @@ from layerdiff.capture.sites import ANY_WIDTH
 
 ROUTER_WIDTH = 512
 
+_PAIRWISE = re.compile(
+    r"rel(ative)?_(attention_bias|bias|pos|emb)|distance_emb|position_bias|alibi"
+)
 _HEAD_SIZE = re.compile(r"head_(dim|size)$|^(key_value_proj_dim|d_head|d_kv?|dim_head)$")
 
 
@@ -48,6 +51,10 @@ def logits_sources(root: Module, paths: dict[Module, str]) -> list[tuple[Module,
         found += [(module, vocabulary) for module in projections[-1:]]
     # With tied weights the root may project by itself.
     return [*found, (root, vocabulary)] if vocabulary else found
+
+
+def is_pairwise(path: str) -> bool:
+    return bool(_PAIRWISE.search(path.rpartition(".")[2]))
 
 
 def is_router(path: str, module: Module) -> bool:

@@ -14,6 +14,7 @@ from layerdiff_core.rows import ROW, TOP, Rows
 
 # Only decode steps repeat, and their logs are short in rows.
 CACHED_ROWS = 100_000
+_MANY_ROWS = 5000
 
 
 class Script:
@@ -22,14 +23,27 @@ class Script:
     def __init__(self, log: tuple[Any, ...]) -> None:
         self.log = log
         self.has_context = any(type(entry) is tuple for entry in log)
-        forms = [entry for entry in log if type(entry) is Form]
-        self.forms = [form for form in forms for _ in form.widths]  # one for each summary
+        forms: list[Form] = []
+        repeats: dict[int, int] = {}  # a summary that the batch lacks, and the row it repeats from
+        count = 0
+        for entry in log:
+            if type(entry) is Form:
+                forms.append(entry)
+                count += len(entry.widths)
+            elif type(entry) is int:
+                forms.pop()
+                repeats[count - 1] = entry
+        self.forms = [form for form in forms for _ in form.widths]  # one for each stored summary
         self.digester = Digester(
             [form.cut.rows for form in self.forms],
             [width for form in forms for width in form.widths],
             [form.is_integer for form in self.forms],
         )
         self.rows = int(self.digester.bounds[-1])
+        at_row = {row: index for index, row in enumerate(self.digester.bounds.tolist())}
+        stored = iter(range(count))
+        # For each summary of the log, which stored one it is.
+        self.sources = [at_row[repeats[n]] if n in repeats else next(stored) for n in range(count)]
 
 
 _cached_script = lru_cache(maxsize=32)(Script)
@@ -58,12 +72,12 @@ class Contents:
         numbers = [seen.setdefault(d, len(seen)) for d in script.digester.digests(rows["hash"])]
         highest = np.maximum.accumulate(np.array([known - 1, *numbers]))
         is_new, counts = np.diff(highest) > 0, script.digester.counts
-        rows = take(rows, np.flatnonzero(np.repeat(is_new, counts)))
+        rows = _compacted(rows, is_new, script.digester.bounds)
         held = None
         if thinner.may_thin(int(counts.max(initial=0))):
             held = thinner.worth_holding([script.forms[i] for i in np.flatnonzero(is_new)], rows)
         self.scripts.append(script)
-        self.numbers += numbers
+        self.numbers += [numbers[source] for source in script.sources]
         self.size += len(rows)
         self._counts.append(counts[is_new])
         self._hashes.append(rows["hash"].copy())
@@ -90,6 +104,19 @@ class Contents:
 def take(rows: Rows, indices: NDArray[np.int64]) -> Rows:
     """As plain bytes, which NumPy moves many times faster than fields."""
     return rows.view(f"V{rows.itemsize}").take(indices).view(rows.dtype)
+
+
+def _compacted(rows: Rows, wanted: NDArray[np.bool_], bounds: NDArray[np.int64]) -> Rows:
+    """The rows of the wanted tensors. Many rows are moved in place, since new memory is slow."""
+    if len(rows) < _MANY_ROWS:
+        return take(rows, np.flatnonzero(np.repeat(wanted, np.diff(bounds))))
+    edges = np.flatnonzero(np.diff(wanted, prepend=False, append=False))
+    octets, end = rows.view(np.uint8).data, 0
+    for start, stop in (bounds[edges] * ROW.itemsize).reshape(-1, 2).tolist():
+        if start != end:
+            octets[end : end + stop - start] = octets[start:stop]
+        end += stop - start
+    return rows[: end // ROW.itemsize]
 
 
 def _joined(parts: list[Rows], dtype: np.dtype[Any]) -> Rows:

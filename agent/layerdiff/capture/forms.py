@@ -123,12 +123,13 @@ def _cut(shape: tuple[int, ...], floating: bool, grid: Grid, heads: frozenset[in
             other = other._replace(text=None, other=ENCODER if other.text == TOKENS else None)
     elif grid.samples and shape and shape[0] == grid.batch:
         each = shape[1] if len(shape) == 3 else 1
-        if not (len(shape) == 4 and heads and shape[2] == shape[3]):  # attention weights
-            other = Cut(grid.batch * each, other=Axis("samples", each), loose=len(shape) <= 3)
+        other = Cut(grid.batch * each, other=Axis("samples", each), loose=len(shape) <= 3)
     elif grid.samples and not grid.length and grid.batch == 1 and len(shape) <= 1:
         other = Cut(1, other=Axis("samples", 1))
     if text and other and text.rows == other.rows:
         return text._replace(other=other.other)
+    if other and len(shape) == 3 and shape[1] != grid.length:
+        return other  # at decode, any [batch, n, width] would pass for one row a token
     if found := text or other:
         return found
     is_cache = len(shape) == 4 and grid.length and shape[0] == grid.batch and shape[3] in heads

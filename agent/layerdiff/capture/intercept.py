@@ -15,10 +15,13 @@ from torch.nn import Module
 from layerdiff import engines
 from layerdiff.capture import passes
 from layerdiff.capture.state import thread
+from layerdiff.import_hook import when_imported
 
 _original: Callable[..., Any] = torch.nn.Module._call_impl
 _installed = False
 _engines_installed = False
+_frames = torch._C._dynamo.eval_frame
+_dynamo_callback = getattr(_frames, "get_eval_frame_callback", lambda: None)
 
 
 def install() -> None:
@@ -28,6 +31,7 @@ def install() -> None:
         Module._call_impl = _call_impl  # type: ignore[method-assign]
     if not _engines_installed:
         _engines_installed = True
+        when_imported("torch._dynamo", _hide_from_dynamo)
         engines.install()
 
 
@@ -41,6 +45,8 @@ def uninstall() -> None:
 def _call_impl(self: Module, /, *args: Any, **kwargs: Any) -> Any:
     if is_dynamo_compiling():  # `graph_tracing` puts the recording into the graph
         return _original(self, *args, **kwargs)
+    if _dynamo_callback() is not None:
+        return _between_graphs(self, args, kwargs)
     tape = thread.tape
     if tape is False:
         return _original(self, *args, **kwargs)
@@ -56,3 +62,37 @@ def _call_impl(self: Module, /, *args: Any, **kwargs: Any) -> Any:
     finally:
         tape.exit(output)
     return output
+
+
+def _between_graphs(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The same, where dynamo compiles every frame that starts. It must see only the model's."""
+    callback = _frames.set_eval_frame(None)
+    try:
+        call, tape = partial(_with_dynamo, callback, module), thread.tape
+        if not tape or not (site := passes.site_of(tape, module)).recorded:
+            return passes.run_pass(module, call, args, kwargs)
+        tape.enter(site, args, kwargs)
+        output = None
+        try:
+            output = call(*args, **kwargs)
+        finally:
+            tape.exit(output)
+        return output
+    finally:
+        _frames.set_eval_frame(callback)
+
+
+def _with_dynamo(callback: Any, module: Module, /, *args: Any, **kwargs: Any) -> Any:
+    _frames.set_eval_frame(callback)
+    try:
+        return _original(module, *args, **kwargs)
+    finally:
+        _frames.set_eval_frame(None)
+
+
+def _hide_from_dynamo() -> None:
+    """Or it would compile the wrapper once for each module, and give up at its limit."""
+    from torch._dynamo.eval_frame import skip_code
+
+    for function in (_call_impl, _between_graphs):
+        skip_code(function.__code__)

@@ -110,7 +110,10 @@ class Planner:
                 if entry.cut.maybe_scores and not _PER_HEAD_CLASS.search(call.site.cls):
                     continue
                 slot = log[place - 1]
-                node = (self._output if returned else self._input)(call, slot, entry, contents)
+                if call.site.pairwise or (returned and _has_no_tokens(call)):
+                    node = self._add(entry, contents, None)
+                else:
+                    node = (self._output if returned else self._input)(call, slot, entry, contents)
                 (call.outputs if returned else call.inputs).append((slot, node))
                 node_at[place - 1] = node.index
         return self._finish(node_at)
@@ -142,7 +145,10 @@ class Planner:
         axis = (
             self._picked(call, form, contents[0]) if cut.loose or not self._trust_shapes else None
         )
-        axis = axis or self._inherited(call.parent, form) or self._by_shape(call, form, other)
+        axis = axis or self._inherited(call.parent, form)
+        if axis is None and cut.loose and call.parent and _routes_rows(call.parent):
+            return self._add(form, contents, None)
+        axis = axis or self._by_shape(call, form, other)
         if axis is None and call.parent and self._last_outputs:
             axis = _shared_axis(self._last_outputs[-1], form)  # from the call just before
         node = self._add(form, contents, axis)
@@ -251,6 +257,19 @@ class Planner:
         firsts = np.repeat([starts[own] for own, _ in self._probes], [len(s) for s in sources])
         probes = firsts.astype(np.int64), np.concatenate([np.zeros(0, np.int64), *sources])
         return Plan(layout, self._nodes, axes, self._found, node_at, self._last_outputs, probes)
+
+
+def _has_no_tokens(call: _Call) -> bool:
+    """Whether the call's one input, such as distances between positions, shows its output's."""
+    if len(call.inputs) != 1 or call.parent is None or call.inputs[0][1].axis is not None:
+        return False
+    return call.inputs[0][1].form.is_integer or _routes_rows(call.parent)
+
+
+def _routes_rows(call: _Call) -> bool:
+    """Inside a call that is given each token's experts, rows are in the experts' order."""
+    forms = (node.form for _, node in call.inputs[1:])
+    return any(form.is_integer and form.cut.loose and len(form.shape) == 2 for form in forms)
 
 
 def _shared_axis(node: Node, form: Form) -> Axis | None:

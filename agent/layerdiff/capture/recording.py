@@ -7,6 +7,7 @@ from layerdiff.capture.assemble import Draft
 from layerdiff.capture.forms import Forms
 from layerdiff.capture.keeping import Keeper
 from layerdiff.capture.models import Model
+from layerdiff.capture.native_tape import new_tape
 from layerdiff.capture.sites import UNRECORDED, Site
 from layerdiff.capture.tape import Chunk, Tape
 from layerdiff.engines.adapter import Continuation, Feed
@@ -48,7 +49,7 @@ class Recording:
             )
         self._draft.initial_context = choice.context
         if choice.filter is None:
-            self.tape = Tape(forms, keeper, self._hand_over)
+            self.tape = new_tape(forms, keeper, self._hand_over)
         else:
             self.tape = _FilteredTape(forms, keeper, self._hand_over)
             self.tape.step = self._draft.step

@@ -24,6 +24,8 @@ _WRITE_BYTES = 8 << 20
 _JOINED_ENTRIES = 20_000  # of the logs of stray calls that share a pass
 _JOINED_ROWS = 200_000
 
+_begun: set[str] = set()  # runs; a forked child leaves it to its parent to name one
+
 
 class Run:
     """One thread at a time may use it."""
@@ -40,6 +42,8 @@ class Run:
         self._texts: dict[str, Texts] = {}
         self._strays: Draft | None = None
         self.rank, self.world_size = parallel.rank_and_world_size()
+        self._announces = self.rank == 0 and self._info.id not in _begun
+        _begun.add(self._info.id)
 
     def add_event(self, event: Event) -> None:
         if isinstance(event, ModelDescription):
@@ -105,7 +109,7 @@ class Run:
                 return
             stream = StreamInfo(id=uuid.uuid4().hex, rank=self.rank, world_size=self.world_size)
             self.outbox = Outbox(self._info, stream, control.apply_remote)
-            if self.rank == 0:
+            if self._announces:
                 notify(_announcement(self._info, self.outbox.server))
         passes, events, self._passes, self._events, self._size = (
             self._passes,

@@ -3,7 +3,7 @@
 import inspect
 import re
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 from layerdiff.capture.parallel import Split
@@ -21,8 +21,10 @@ _IGNORED = re.compile(
 )
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Site:
+    """It does not change once a tape has seen it."""
+
     path: str
     cls: str
     kind: Kind = "module"
@@ -31,10 +33,11 @@ class Site:
     encoder: bool = False  # it belongs to the encoder of an encoder-decoder
     logits_width: int = 0  # a main output of this width holds logits
     router: bool = False
+    pairwise: bool = False  # its rows are for pairs of positions, whatever their shape
     whole: bool = False
     split: Split | None = None
 
-    @property
+    @cached_property
     def is_plain(self) -> bool:
         special = self.logits_width or self.router or self.whole or self.split
         return not special and self.kind != "dump"

@@ -6,6 +6,7 @@ The log holds, in order of time:
     Context       that call's context, where it is not the pass's
     RETURN        the innermost call ends; the tensors that follow are its outputs
     slot, Form    a tensor; its summaries are the batch's next rows
+    int           that tensor took no rows: it repeats the one that starts at this row of the batch
 """
 
 from collections.abc import Callable, Mapping
@@ -25,7 +26,7 @@ from layerdiff_core.notices import warn_once
 from layerdiff_core.rows import BUCKETS
 
 RETURN = None
-CHUNK_ROWS = 100_000  # 20 MB of summaries; a longer pass is handed over in pieces
+CHUNK_ROWS = 250_000  # 50 MB of summaries; a longer pass is handed over in pieces
 
 _DEEPEST = 4
 _LEAVES = frozenset({type(None), bool, int, float, str})

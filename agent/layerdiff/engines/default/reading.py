@@ -29,7 +29,7 @@ _ID_DTYPES = (torch.int64, torch.int32)
 def read_call(model: "Model", module: Module, arguments: Arguments) -> Feed | None:
     """None where the call computes no values."""
     first = next(iter(arguments.values()), None)
-    if isinstance(first, Mapping) and not history.is_cache_object(first):  # model(batch)
+    if isinstance(first, Mapping) and not any(map(_is_ids, arguments.values())):  # model(batch)
         arguments = {str(key): value for key, value in first.items()} | dict(
             [*arguments.items()][1:]
         )
@@ -41,9 +41,7 @@ def read_call(model: "Model", module: Module, arguments: Arguments) -> Feed | No
     text = _text(own)
     if text is None:
         tensors = _tensors({k: v for k, v in arguments.items() if not re.search("mask|label", k)})
-        anonymous = SampleFeed(tensors)
-        anonymous.encodes = traits.is_encoder
-        return anonymous
+        return SampleFeed(tensors)
     prefix = _prefix(model, traits, text, cache)
     _read_mask(text, own, prefix)
     kept = own.get("logits_to_keep")
@@ -58,13 +56,13 @@ def read_call(model: "Model", module: Module, arguments: Arguments) -> Feed | No
     )
     feed = TextFeed(grid, text, traits.causal, prefix)
     feed.caches = [] if cache is None else [cache]
-    feed.role = "encoder" if traits.is_encoder else "embedding" * isinstance(module, Embedding)
+    feed.role = "encoder" if not traits.causal else "embedding" * isinstance(module, Embedding)
     others = {k: v for k, v in arguments.items() if v is not cache and not _NO_SAMPLE.search(k)}
     if floats := [tensor for tensor in _tensors(others) if tensor.is_floating_point()]:
         feed.floats = samples.summarize_samples(floats, text.batch)
         feed.grid = grid._replace(samples=True)
     _read_encoder(feed, model, traits, arguments, own)
-    if not feed.role:
+    if feed.role != "embedding":
         model.notes["latest"] = feed.history
     return feed
 
@@ -141,8 +139,7 @@ def _cache(arguments: Arguments) -> Any:
         if history.is_cache_object(value):
             return value
     for name, value in rest:
-        named = CACHE_NAME.search(name) and not name.startswith(("encoder_", "output_"))
-        if named and not isinstance(value, (bool, int, float, str)):
+        if CACHE_NAME.search(name) and not isinstance(value, (bool, int, float, str)):
             return value
     # Under any other name, a cache is known by having come out of an earlier pass.
     return next((value for _, value in rest if history.history_of(value) is not None), None)

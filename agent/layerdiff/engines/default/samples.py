@@ -61,11 +61,9 @@ class SampleFeed(Feed):
         batch = 1 if first is None else first.shape[0]
         self.grid = Grid(batch, 0, samples=True)
         self._inputs = summarize_samples(tensors, batch)
-        self.encodes = False
 
     def finish(self, output: object) -> None:
-        if self.encodes:
-            remember_encoding(self, output)
+        remember_encoding(self, output)
 
     def resolve(self) -> Tokens:
         return Tokens(np.zeros(0, TOKEN), conditions=sample_sketches(self._inputs, self.grid.batch))
@@ -81,13 +79,13 @@ def main_tensor(output: object) -> Tensor | None:
 
 # Recent results of encoders and of lone embedding tables. They come back as another call's
 # input, perhaps repeated for beams or joined with others, so they are known by their hashes.
-encodings: deque[tuple[Feed, Summaries]] = deque(maxlen=64)
+encodings: deque[tuple[Feed, Summaries]] = deque(maxlen=32)
 embeddings: deque[tuple[Feed, Summaries]] = deque(maxlen=4)
 
 
 def remember_encoding(feed: Feed, output: object) -> None:
     tensor = main_tensor(output)
-    if tensor is not None and tensor.shape[:1] == (feed.grid.batch,):
+    if tensor is not None and tensor.ndim == 3 and len(tensor) == feed.grid.batch:
         encodings.append((feed, Summaries((tensor, feed.grid.batch))))
 
 

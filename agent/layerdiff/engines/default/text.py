@@ -259,7 +259,6 @@ def _returned_caches(output: object) -> list[Any]:
         return [
             value
             for key, value in output.items()
-            if is_cache_object(value)
-            or (CACHE_NAME.search(str(key)) and "hidden_s" not in str(key))
+            if is_cache_object(value) or CACHE_NAME.search(str(key))
         ]
     return list(output[1:]) if isinstance(output, (tuple, list)) else []

@@ -9,7 +9,9 @@ from layerdiff.capture import anatomy
 from layerdiff.capture.sites import parameter_names
 from layerdiff.capture.weak import ByIdentity
 
-CACHE_NAME = re.compile(r"(?<!use_)cache(?!_pos)|^past(?!_len)|^kv|^mems$|states?$|^hx$|^hidden$")
+CACHE_NAME = re.compile(
+    r"(?<!use_)cache(?!_pos)|^past(?!_len)|^kv|^(mems|hx|hidden|(\w*(rnn|ssm|conv)_)?states?)$"
+)
 POSITION_NAME = re.compile(
     r"^(position_ids|positions?|pos|input_pos|start_pos|cache_position|offset|past_len(gth)?)$"
 )
@@ -20,7 +22,6 @@ class Traits(NamedTuple):
     causal: bool
     holds_cache: bool  # in attributes, so the arguments do not show what came before
     has_encoder: bool  # one call runs, or has run, an encoder and a decoder
-    is_encoder: bool
     is_stateless: bool  # known to remember nothing but through its arguments
 
 
@@ -37,7 +38,6 @@ def traits_of(module: Module, root: Module) -> Traits:
             causal=decoder in parts or (module is not encoder and _is_causal(module)),
             holds_cache=not is_hugging_face and any(map(_holds_cache, parts)),
             has_encoder=decoder in parts,
-            is_encoder=module is encoder,
             is_stateless=is_hugging_face or isinstance(module, Embedding),
         )
         _known.set(module, traits)

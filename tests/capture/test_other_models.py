@@ -1,0 +1,187 @@
+"""Encoders, encoder-decoders, models with no ids, and plain modules."""
+
+import pytest
+import torch
+from torch import nn
+
+from layerdiff_core.records import TokenFlag
+from layerdiff_core.whole import whole_tensors
+from tests.support.matching import ids, shared_tokens
+
+TEXT, OTHER = ids(10), ids(10, seed=1)
+
+
+def right_padded(first, second):
+    batch = torch.cat([nn.functional.pad(first, (0, second.shape[1] - first.shape[1])), second])
+    return {"input_ids": batch, "attention_mask": (batch != 0).long()}
+
+
+def test_an_encoder_matches_whole_sequences_only(record, bert):
+    baseline = record(lambda: bert(TEXT), bert)
+    counts = shared_tokens(baseline, record(lambda: bert(**right_padded(TEXT, ids(13))), bert))
+    assert counts["bert.encoder.layer.1.output"] == 10
+    assert counts["bert.pooler"] == counts["classifier"] == counts[""] == 1
+    assert (baseline.passes[0].tokens["flags"] == TokenFlag.BIDIRECTIONAL).all()
+
+    def others():
+        bert(TEXT[:, :9])
+        bert(TEXT, token_type_ids=torch.ones_like(TEXT))
+
+    assert not any(shared_tokens(baseline, record(others, bert)).values())
+
+
+@pytest.mark.parametrize("new_tokens", [5, 10], ids=["shorter", "as long as the source"])
+@pytest.mark.parametrize("beams", [1, 2])
+def test_an_encoder_decoder_matches_generate_with_one_joint_pass(record, t5, beams, new_tokens):
+    made = []
+    fed = right_padded(TEXT, ids(13))
+    options = {"max_new_tokens": new_tokens, "num_beams": beams}
+    candidate = record(lambda: made.append(t5.generate(**fed, **options)))
+    baseline = record(lambda: t5(TEXT, labels=made[0][:1, 1:].contiguous()))
+    assert {item.root for item in candidate.passes} == {"T5ForConditionalGeneration"}
+    counts = shared_tokens(baseline, candidate)
+    cross = "decoder.block.1.layer.1.EncDecAttention"
+    assert counts["encoder.final_layer_norm"] == counts[f"{cross}.k"] == 10
+    assert counts["lm_head"] == counts[f"{cross}.q"] == counts[cross] == counts[""] == new_tokens
+
+
+def test_a_decoder_is_named_by_its_source(record, t5):
+    baseline = record(lambda: t5(TEXT, decoder_input_ids=TEXT), t5)
+    candidate = record(lambda: t5(OTHER, decoder_input_ids=TEXT), t5)
+    assert shared_tokens(baseline, candidate)["lm_head"] == 0
+    assert not baseline.rows("encoder.block.0").keys() & baseline.rows("decoder.block.0").keys()
+
+
+def test_samples_have_one_set_of_names_and_differ_in_their_conditions(record, vit):
+    images = torch.randn(3, 3, 16, 16)
+    (batch,) = record(lambda: vit(images), vit).passes
+    alone = record(lambda: vit(images[2:]), vit)
+    assert all(tensor.axis >= 0 for tensor in batch.layout.tensors)
+    assert (batch.tokens["flags"] == TokenFlag.ANONYMOUS).all()
+    assert set(batch.tokens["name"]) == set(alone.passes[0].tokens["name"])
+    assert (batch.conditions == alone.passes[0].conditions).all(axis=1).tolist() == [0, 0, 1]
+    assert len(alone.rows("vit.layernorm")) == 17
+
+
+class Mixture(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.gate = nn.Embedding(120, 64), nn.Linear(64, 40)
+        self.experts = nn.ModuleList(Expert() for _ in range(2))
+        self.head = nn.Linear(64, 120)
+
+    def forward(self, tokens):
+        hidden = self.embed(tokens).cumsum(1).flatten(0, 1)
+        return self.head(self.mix(hidden)).unflatten(0, tokens.shape)
+
+    def mix(self, hidden):
+        scores, result = self.gate(hidden), torch.zeros_like(hidden)
+        # One expert gets some rows, and the other gets all of them in another order.
+        chosen = [scores[:, 0].gt(0).nonzero()[:, 0], scores[:, 1].argsort()]
+        for expert, rows in zip(self.experts, chosen, strict=True):
+            result[rows] += expert(hidden[rows])
+        return result
+
+
+class Expert(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(64, 48), nn.Linear(48, 64)
+
+    def forward(self, rows):
+        return self.down(self.up(rows).square())
+
+
+def test_rows_gathered_for_experts_keep_their_tokens(record):
+    torch.manual_seed(0)
+    model = Mixture()
+    baseline = record(lambda: model(TEXT), model)
+    candidate = record(lambda: [model(torch.cat(b)) for b in [(OTHER, TEXT, TEXT)] * 2], model)
+    counts = shared_tokens(baseline, candidate)
+    assert 0 < counts["experts.0.down"] == len(baseline.rows("experts.0")) < 10
+    assert counts["experts.1.down"] == counts["head"] == 10
+    ((item, gate),) = baseline.calls("gate")
+    assert whole_tensors(item)[gate.outputs[0][1]].shape == (10, 40)
+    assert [t.width for t in item.layout.tensors if t.logits] == [120]
+
+
+class Decoder(nn.Module):
+    """A row depends on all tokens before it."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(120, 40), nn.Linear(40, 120)
+
+    def run(self, tokens, before):
+        hidden = torch.cat([*before, self.embed(tokens)], 1)
+        return self.head(hidden.cumsum(1)[:, -tokens.shape[1] :]), hidden
+
+
+class Returning(Decoder):
+    def forward(self, tokens, layers=None):
+        logits, hidden = self.run(tokens, layers or [])
+        return logits, [hidden]
+
+
+class Filling(Decoder):
+    def forward(self, tokens, kv_cache):
+        logits, hidden = self.run(tokens, kv_cache)
+        kv_cache[:] = [hidden]
+        return logits
+
+
+class Positioned(Decoder):
+    cache = torch.zeros(1, 0, 40)
+
+    def forward(self, tokens, start_pos):
+        logits, self.cache = self.run(tokens, [self.cache[:, :start_pos]])
+        return logits
+
+
+class Hiding(Decoder):
+    def __init__(self):
+        super().__init__()
+        self.cache = []
+
+    def forward(self, tokens):
+        logits, hidden = self.run(tokens, self.cache)
+        self.cache = [hidden]
+        return logits
+
+
+def serve(model, text, sizes):
+    state, start = [], 0
+    if isinstance(model, Hiding):
+        model.cache = []
+    for chunk in text.split(sizes, 1):
+        if isinstance(model, Returning):
+            state = model(chunk, state)[1]
+        else:
+            model(chunk, *{Filling: [state], Positioned: [start], Hiding: []}[type(model)])
+        start += chunk.shape[1]
+
+
+@pytest.mark.parametrize("cls", [Returning, Filling, Positioned])
+def test_a_plain_module_with_its_own_cache_is_followed(record, cls):
+    model = cls()
+    baseline = record(lambda: serve(model, TEXT, 10), model)
+    candidate = record(lambda: [serve(model, text, [4, 4, 1, 1]) for text in (OTHER, TEXT)], model)
+    assert shared_tokens(baseline, candidate)["head"] == 10
+
+
+def test_a_hidden_cache_matches_only_the_same_history(record):
+    def run(text):
+        torch.manual_seed(0)
+        model = Hiding()
+        return record(lambda: serve(model, text, [4, 4, 1, 1]), model)
+
+    assert shared_tokens(run(TEXT), run(TEXT))["head"] == 10
+    assert shared_tokens(run(TEXT), run(torch.cat([OTHER[:, :4], TEXT[:, 4:]], 1)))["head"] == 0
+    assert shared_tokens(run(TEXT), run(TEXT.roll(-4, 1)))["head"] == 0
+
+
+def test_two_models_of_one_class_are_two_roots(record):
+    target, draft = Returning(), Returning()
+    run = record(lambda: [model(TEXT) for model in (target, draft, target)])
+    assert [item.root for item in run.passes] == ["Returning", "Returning#2", "Returning"]
+    assert [event.root for event in run.events("model")] == ["Returning", "Returning#2"]
