@@ -320,12 +320,13 @@ def test_a_call_s_gradient_is_its_own_share(record):
     )
 
 
-def test_a_fault_in_a_backward_pass_is_found(record):
+@pytest.mark.parametrize("level", ["L0", "mix"])
+def test_a_fault_in_a_backward_pass_is_found(record, level):
     model = tiny_models.llama()
-    baseline = record(train(model))
-    narrow = record(train(tiny_models.cast(model, torch.bfloat16)))
+    baseline = record(train(model, level=level))
+    narrow = record(train(tiny_models.cast(model, torch.bfloat16), level=level))
     model.get_submodule(DOWN).register_full_backward_hook(lambda _, given, __: (given[0] * 1.5,))
-    report = compare(baseline, record(train(model)))
+    report = compare(baseline, record(train(model, level=level)))
     assert [culprit.module for culprit in report.culprits] == [f"{DOWN}:backward"]
     assert compare(baseline, narrow).verdict == "within_noise"
 

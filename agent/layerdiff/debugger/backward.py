@@ -23,7 +23,7 @@ Gradients = tuple[Tensor | None, ...]
 
 
 def next_node() -> int:
-    return int(torch._C._autograd._get_sequence_nr())  # type: ignore[attr-defined]
+    return int(torch._C._autograd._get_sequence_nr())
 
 
 @dataclass(eq=False)
@@ -50,7 +50,7 @@ class BackwardPass:
     def has_run(self) -> bool:
         return self._task != -1
 
-    def follow(self, call: BackwardCall, output: Any) -> None:
+    def follow(self, call: BackwardCall, args: tuple[Any, ...], output: Any) -> None:
         """Hook the nodes between the call's output and what was there before it."""
         results = [each for each in tree_leaves(output) if isinstance(each, Tensor)]
         results.sort(key=lambda tensor: tensor.ndim == 0)  # a loss is not the main output
@@ -58,6 +58,10 @@ class BackwardPass:
         ends = [edge for edge in edges if _made_by(call, edge[0])]
         for slot, (node, index) in enumerate(ends):
             node.register_prehook(partial(self._enter, call, slot, index, edges[node, index]))
+        is_loss = bool(ends) and results[0].ndim == 0
+        if is_loss and args and isinstance(args[0], Tensor) and args[0].requires_grad:
+            # The gradient of a loss is 1 in every run, so its input must explain any error.
+            ends[0][0].register_prehook(partial(self._enter_loss, call, args[0].detach()))
         waiting: list[Any] = list(dict.fromkeys(node for node, _ in ends))
         seen = set(waiting)
         slots: dict[tuple[Any, int], int] = {}
@@ -79,6 +83,10 @@ class BackwardPass:
         if (gradient := gradients[index]) is not None and self._begin():
             gradient = gradient.detach()
             call.entering[slot] = gradient if gradient.shape == shape else gradient.reshape(shape)
+
+    def _enter_loss(self, call: BackwardCall, given: Tensor, _: Gradients) -> None:
+        if self._begin():
+            call.entering[-1] = given
 
     def _leave(
         self, call: BackwardCall, exits: list[tuple[int, int]], gradients: Gradients, _: Gradients

@@ -32,7 +32,7 @@ class Observer(Protocol):
     def choose_operator(self, name: str) -> str | None:
         """The name to record it under, or None to leave it out."""
 
-    def follow_backward(self, call: BackwardCall, output: Any) -> None: ...
+    def follow_backward(self, call: BackwardCall, args: tuple[Any, ...], output: Any) -> None: ...
 
 
 class OperatorMode(TorchFunctionMode):
@@ -87,7 +87,7 @@ class OperatorMode(TorchFunctionMode):
         elif writes:
             result = func(*args, **kwargs)
         if chosen:
-            observer.follow_backward(BackwardCall(chosen, name, first_node), result)
+            observer.follow_backward(BackwardCall(chosen, name, first_node), args, result)
         return result
 
 

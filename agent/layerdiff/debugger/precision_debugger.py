@@ -137,7 +137,7 @@ def _on_batch() -> None:
 
 
 def _modules(model: object) -> list[Module]:
-    given = list(model) if isinstance(model, (list, tuple)) else [model]
+    given: list[Any] = list(model) if isinstance(model, (list, tuple)) else [model]
     for each in given:
         if not isinstance(each, Module):
             raise TypeError(

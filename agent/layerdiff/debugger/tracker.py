@@ -74,14 +74,14 @@ class Tracker:
             return None
         return f"{running[-1].path if running else ''}:{name}"
 
-    def follow_backward(self, call: BackwardCall, output: Any) -> None:
+    def follow_backward(self, call: BackwardCall, args: tuple[Any, ...], output: Any) -> None:
         if not (torch.is_grad_enabled() and self._config.records("backward")):
             return
         here = self._here
         if here.backward is None or (here.backward.has_run and not here.running):
             here.backward = BackwardPass(self._wants_backward)
         try:
-            here.backward.follow(call, output)
+            here.backward.follow(call, args, output)
         except Exception as error:  # it leans on autograd's private numbering of nodes
             session.warn_once("backward", f"A backward pass is not recorded: {error!r}.")
         parent = next((each.backward for each in reversed(here.running) if each.backward), None)
@@ -110,12 +110,12 @@ class Tracker:
         here.running.append(_Running(module, site.path, role, backward))
 
     def _after(self, module: Module, args: Any, output: Any) -> None:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or not thread.tape:
             return
         here = self._here
         if not here.running or here.running[-1].module is not module:
             return
         if (backward := here.running.pop().backward) is not None:
-            self.follow_backward(backward, output)
+            self.follow_backward(backward, args, output)
         if self._has_operators and not here.running and not here.keeps_mode:
             operators.mode.leave_here()
