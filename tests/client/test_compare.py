@@ -26,7 +26,7 @@ def runs(shared_server, project):
     [("same", "identical", 0), ("bad", "regression", 1), ("unrelated", "inconclusive", 3)],
 )
 def test_the_exit_code_follows_the_verdict(layerdiff, runs, candidate, verdict, code):
-    outcome = layerdiff("compare", "base", candidate, "--json")
+    outcome = layerdiff("compare", "base", "--json", candidate)
     assert (outcome.code, json.loads(outcome.out)["verdict"]) == (code, verdict)
     assert layerdiff("compare", "base", candidate).out.startswith(verdict.upper())
 
@@ -50,7 +50,7 @@ def test_a_run_that_is_partly_unsent_gets_a_warning(layerdiff, runs, shared_serv
 
 def test_every_error_exits_2_and_leaves_standard_output_empty(layerdiff, runs, monkeypatch):
     failures = [
-        (["basee", "bad"], 'Closest: "base"'),
+        (["bsae", "bad"], 'Closest: "base"'),
         (["bad"], "baseline"),
         (["base", "bad", "--limit", "layers.3"], "Write a rule"),
         (["base", "bad", "--map", "missing.json"], "missing.json"),
@@ -72,7 +72,7 @@ def test_the_format_follows_the_files_suffix(layerdiff, runs, tmp_path):
     assert [row["module"] for row in rows if row["culprit"] == "true"] == ["layers.3"]
     assert ElementTree.parse(tmp_path / "r.xml").find(".//*[@name='layers.3']/failure") is not None
     assert json.loads((tmp_path / "new/r.json").read_text())["verdict"] == "regression"
-    assert 'id="culprits"' in (tmp_path / "r.html").read_text()
+    assert (tmp_path / "r.html").read_text().startswith("<!doctype html>")
 
 
 def test_flags_are_laid_over_the_projects_settings(layerdiff, runs):

@@ -31,7 +31,8 @@ def make_report(name="layers.40.mlp", verdict="regression"):
             snr_db=None if index < 40 else -12.0,
             cosine=1,
             gain=30 if index == 40 else 1,
-            precision={"rel_l2": "exact" if index == 99 else "estimate"},
+            precision={"rel_l2": "exact" if index == 99 else "estimate", "snr_db": "bound"},
+            grade="fail",
         )
         for index in range(100)
     ]
@@ -87,7 +88,7 @@ def test_text_starts_with_the_verdict_and_the_findings():
 
 def test_text_never_shows_an_estimate_or_a_bound_as_exact():
     text = render.text(make_report())
-    assert re.search(r"layers\.40\.mlp +~25% .* ~-12.0 dB .*AT FAULT", text)
+    assert re.search(r"layers\.40\.mlp +~25% .* fail, SNR <=-12.0 dB .*AT FAULT", text)
     assert re.search(r"layers\.99\.mlp +25% ", text)
     assert "mean >=0.5" in text and "agrees at 99.98%" in text and "2 frames lost" in text
 
@@ -108,7 +109,7 @@ def test_markdown_keeps_names_as_text():
     *body, _ = render.markdown(make_report(AWKWARD)).split("### Next")
     assert not re.search(r"<b>|@all|(?<!\\)[`\[~]", body[0])
     rows = [line for line in body[0].splitlines() if line.startswith("|")]
-    assert {len(re.findall(r"(?<!\\)\|", row)) for row in rows} == {8}
+    assert {len(re.findall(r"(?<!\\)\|", row)) for row in rows} == {7}
 
 
 def test_csv_has_no_formulas_and_keeps_negative_numbers():

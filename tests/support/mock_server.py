@@ -15,7 +15,7 @@ DISCONNECT = "disconnect"
 class MockServer:
     """`answer(body)` gives a status, (status, headers), HANG or DISCONNECT for each POST."""
 
-    def __init__(self, answer=lambda body: 200, port=0, body_limit=1 << 30):
+    def __init__(self, answer=lambda body: 200, port=0, body_limit=1 << 30, tls=None):
         self.body_limit = body_limit
         self.answer = answer
         self.control = {}
@@ -25,7 +25,9 @@ class MockServer:
         self._http = ThreadingHTTPServer(("127.0.0.1", port), _Handler)
         self._http.mock = self
         self._http.handle_error = lambda *_: None  # clients are killed on purpose
-        self.url = f"http://127.0.0.1:{self._http.server_port}"
+        if tls:
+            self._http.socket = tls.wrap_socket(self._http.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._http.server_port}"
 
     def __enter__(self):
         threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()

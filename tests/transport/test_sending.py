@@ -4,6 +4,9 @@ import base64
 import itertools
 import logging
 import random
+import shutil
+import ssl
+import subprocess
 import threading
 
 import pytest
@@ -15,6 +18,7 @@ from layerdiff_core.api import Control
 from layerdiff_core.codec import decode_frame
 from layerdiff_core.events import Loss
 from tests.support.mock_server import DISCONNECT, HANG, ClosedPort, MockServer, eventually
+from tests.support.requirements import missing
 from tests.support.synthetic import synthetic_frames
 
 TOKEN = "a-secret-token"
@@ -184,6 +188,24 @@ def test_another_host_is_reached_through_the_proxy(send, monkeypatch):
     _, path, headers = proxy.requests[0]
     assert path == f"{elsewhere.url}/api/v1/frames"
     assert headers["Proxy-Authorization"] == "Basic " + base64.b64encode(b"me:p@ss").decode()
+
+
+def test_tls_is_verified(send, monkeypatch, tmp_path, capsys):
+    if not shutil.which("openssl"):
+        missing("openssl", "Install it with the system's package manager.")
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject]
+    subprocess.run([*command, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    with MockServer(tls=context) as server:
+        untrusting = send(server.url)
+        assert not untrusting.flush(30) and not server.requests
+        assert "certificate verify failed" in capsys.readouterr().err
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        assert send(server.url).flush(30)
+    assert steps(server) == [0, 1, 2]
 
 
 def test_a_refusal_before_the_body_is_read_is_understood(send):

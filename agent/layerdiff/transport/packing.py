@@ -32,7 +32,7 @@ class Parcel(NamedTuple):
 def pack(passes: Sequence[Pass], events: Sequence[Event], target_bytes: int) -> list[Parcel]:
     """Events go first, since they describe the passes, and a goodbye goes last."""
     parcels = [Parcel(group, []) for group in _groups(passes, target_bytes)] or [Parcel([], [])]
-    leading = [event for event in events if event.kind != "goodbye"]
+    leading: list[Event] = [event for event in events if event.kind != "goodbye"]
     starts = range(0, len(leading), EVENTS_PER_FRAME)
     *alone, rest = [leading[start : start + EVENTS_PER_FRAME] for start in starts] or [[]]
     parcels[0].events.extend(rest)

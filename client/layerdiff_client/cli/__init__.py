@@ -77,7 +77,7 @@ def _dispatch(argv: list[str]) -> int:
         os.environ.pop("LAYERDIFF_ENABLE", None)
     with explain_missing_extra(f"`layerdiff {verb}`"):
         module = load_verb(verb)
-        code: int = module.run(verb_parser(verb, module).parse_args(argv[1:]))
+        code: int = module.run(_parse(verb_parser(verb, module), argv[1:]))
     return code
 
 
@@ -94,6 +94,16 @@ def verb_parser(verb: str, module: ModuleType) -> argparse.ArgumentParser:
     )
     module.configure(parser)
     return parser
+
+
+def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    args, unknown = parser.parse_known_args(words)
+    if not unknown:
+        return args
+    try:
+        return parser.parse_intermixed_args(words)  # as in `compare base --json candidate`
+    except TypeError:  # which argparse cannot do for a verb with subcommands
+        return parser.parse_args(words)
 
 
 def _overview() -> argparse.ArgumentParser:

@@ -11,7 +11,7 @@ from layerdiff_client.files import replacing
 from layerdiff_core import api, render, settings, spool
 from layerdiff_core.notices import notify
 from layerdiff_core.render import bug_report, terminal
-from layerdiff_core.report import Report
+from layerdiff_core.report import CompareOptions, Report
 from layerdiff_core.typed_text import parse_integer
 
 EXIT_CODES = {"identical": 0, "within_noise": 0, "regression": 1, "inconclusive": 3}
@@ -63,7 +63,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if len(args.runs) > 2:
         raise ConfigurationError("Name two runs: `layerdiff compare BASELINE CANDIDATE`.")
-    baseline, candidate = [None, *args.runs][-2:]
+    baseline, candidate = args.runs[0] if len(args.runs) == 2 else None, args.runs[-1]
     suffix = args.output.suffix.lower() if args.output else ""
     form = "json" if args.json else args.format or _SUFFIXES.get(suffix, "text")
     with common.open_client(args) as client:
@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
         if client.rest.server:
             _warn_of_unsent_frames(report)
         if form == "html":
-            document = _page(client, report, options and options.model_dump_json())
+            document = _page(client, report, options)
         else:
             document = _rendered(report, form, args)
     if args.output is None:
@@ -118,12 +118,12 @@ def _rendered(report: Report, form: str, args: argparse.Namespace) -> str:
     return render.csv(report) if form == "csv" else render.junit(report)
 
 
-def _page(client: Client, report: Report, options: str | None) -> str:
+def _page(client: Client, report: Report, options: CompareOptions | None) -> str:
     return client.rest.read(
         "GET",
         "/export/comparison.html",
         baseline=report.baseline.id,
         candidate=report.candidate.id,
         noise=report.noise.id if report.noise else "",
-        options=options,
+        options=options.model_dump_json() if options else None,
     ).decode()

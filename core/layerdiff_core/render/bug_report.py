@@ -10,8 +10,8 @@ from layerdiff_core.typed_text import printable
 LAYERS = 20
 
 # An underscore inside a word is plain text, and module paths are full of them.
-_MARKUP = re.compile(r"[\\`*\[\]|~#$!]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)]")
-_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203;"})
+_MARKUP = re.compile(r"[\\`*\[\]|~#$!]|(?<![^\W_])_|_(?![^\W_])|^[-+=>](?!$)|(?<=^\d)[.)]")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", "@": "@&#8203;"})
 
 
 def markdown(report: Report, *, layers: int | None = LAYERS) -> str:

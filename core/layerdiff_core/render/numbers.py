@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from layerdiff_core.report import Layer, Precision
 
-LEGEND = "~ marks an estimate from row sketches and >= a lower bound. Other numbers are exact."
+LEGEND = "~ marks an estimate, and >= or <= a bound. Other numbers are exact."
 METRIC_NAMES = {
     "snr_db": "SNR",
     "angle_deg": "angle",
@@ -15,7 +15,8 @@ METRIC_NAMES = {
     "topk": "top-k",
 }
 
-_LOWER_BOUNDS = ("kl", "js", "max_abs_lower")
+# A bound understates the distance between the runs, so it overstates their likeness.
+_UPPER_BOUNDS = ("snr_db", "cosine", "topk", "max_abs_upper")
 _SHARES = ("rel_l2", "median_row_rel_l2", "worst_row_rel_l2", "noise_rel_l2")
 
 
@@ -35,7 +36,7 @@ def marked(metric: str, value: float | None, precision: Precision) -> str:
         return "-"
     number = _number(metric, value)
     if precision == "bound":
-        return f">={number}" if metric.startswith(_LOWER_BOUNDS) else f"{number} (bound)"
+        return f"<={number}" if metric.startswith(_UPPER_BOUNDS) else f">={number}"
     return f"~{number}" if precision == "estimate" else number
 
 

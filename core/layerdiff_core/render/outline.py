@@ -118,11 +118,11 @@ def _split(split: Split) -> str:
 
 def _differences(report: Report, most: int | None) -> list[Block]:
     blocks: list[Block] = []
-    for kind in ("environment", "config", "weight"):
+    for kind, label in (("environment", "environment "), ("config", "config "), ("weight", "")):
         items = [
             Item(
                 "",
-                f"{kind} {each.key}: {_value(each.baseline)} -> {_value(each.candidate)}"
+                f"{label}{each.key}: {_value(each.baseline)} -> {_value(each.candidate)}"
                 + (f" ({each.note})" if each.note else ""),
             )
             for each in report.differences
@@ -144,11 +144,11 @@ def _layers(report: Report, limit: int | None) -> list[Block]:
     shown = report.layers if limit is None else _layers_that_matter(report.layers, culprits, limit)
     if not shown:
         return []
-    header = ["module", "rel L2", "worst row", "gain", "SNR", "grade", "note"]
+    header = ["module", "rel L2", "worst row", "gain", "grade", "note"]
     rows = [
         [
             _module(layer.module),
-            *(layer_value(layer, m) for m in ("rel_l2", "worst_row_rel_l2", "gain", "snr_db")),
+            *(layer_value(layer, m) for m in ("rel_l2", "worst_row_rel_l2", "gain")),
             _grade(layer),
             _remark(layer, culprits),
         ]
@@ -178,8 +178,6 @@ def _layers_that_matter(layers: list[Layer], culprits: set[str], limit: int) -> 
 def _grade(layer: Layer) -> str:
     if layer.grade is None or layer.identical:
         return "-"
-    if layer.headline == "snr_db":
-        return layer.grade
     name = numbers.METRIC_NAMES.get(layer.headline, layer.headline)
     return f"{layer.grade}, {name} {layer_value(layer, layer.headline)}"
 
