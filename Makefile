@@ -1,0 +1,28 @@
+# Each target sets up .venv first. Without make, run the lines of a target by hand.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test test-slow test-engines lint benchmark
+
+demo: $(VENV)/.demo
+	$(BIN)/layerdiff demo
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist worksteal
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist loadfile -m 'slow and not engines'
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(VENV)/.dev
+	$(BIN)/python -m benchmarks $(ONLY)
+
+$(VENV)/.demo $(VENV)/.dev: pyproject.toml constraints.txt $(wildcard agent/layerdiff/kernels/*.[ch])
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[$(subst .,,$(@F))]'
+	touch $@

@@ -1,0 +1,1 @@
+"""`layerdiff demo`: a real model, a planted fault, the dashboard."""
