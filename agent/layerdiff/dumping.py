@@ -1,10 +1,8 @@
 """`dumper`: recording named values by hand, and steering the recording from code."""
 
-import inspect
-from collections.abc import Callable, Mapping
-from contextvars import ContextVar
-from functools import wraps
-from typing import Any, TypeVar, cast
+import os
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,13 +16,14 @@ from layerdiff.capture.state import clock, thread
 from layerdiff_core.notices import warn_once
 from layerdiff_core.rules import Rules
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-_outer_values: ContextVar[tuple[dict[str, Any], ...]] = ContextVar("layerdiff_outer", default=())
+_WATCHED = [f"LAYERDIFF_{name}" for name in ("ENABLE", "RUN", "PROJECT", "DIR", "SERVER")]
 
 
 class Dumper:
     """Use the one instance, `layerdiff.dumper`. Recording a value never raises."""
+
+    def __init__(self) -> None:
+        self._start()
 
     def dump(self, name: str, value: Any, **context: object) -> None:
         """Record a tensor, a number, text or any nesting of them.
@@ -32,6 +31,7 @@ class Dumper:
         A function in place of the value is called only if its result will be recorded.
         """
         try:
+            self._notice_variables()
             if calls.is_wanted(str(name), "", context):
                 if callable(value) and not isinstance(value, Module):
                     value = value()
@@ -76,8 +76,7 @@ class Dumper:
 
     def step(self) -> None:
         """Begin the next step. A recorded model's pass does so by itself."""
-        if not switches.enabled():
-            switches.read_variable()
+        self._notice_variables()
         clock.advance()
 
     on_forward_pass_start = step
@@ -86,9 +85,9 @@ class Dumper:
         """Tag all that this thread or task records from now on. None removes a tag."""
         contexts.current.set(contexts.merged(contexts.current.get(), values))
 
-    def ctx(self, **values: object) -> "_Tagged":
+    def ctx(self, **values: object) -> contexts.Tagged:
         """Tag what a `with` block or a decorated function records."""
-        return _Tagged(values)
+        return contexts.Tagged(values)
 
     def override_enable(self, enabled: bool | None) -> None:
         """Act as if LAYERDIFF_ENABLE were on or off. None follows the variable again."""
@@ -117,8 +116,10 @@ class Dumper:
                 "Pass the model that it holds."
             )
         model = getattr(model, "_orig_mod", model)
-        rules = (None if text is None else Rules.parse(text) for text in (include, exclude, full))
-        models.attachments.set(model, models.Attachment(*rules, name, as_unit))  # type: ignore[call-arg]
+        wanted, unwanted, whole = (
+            Rules.parse(text or "") or None for text in (include, exclude, full)
+        )
+        models.attachments.set(model, models.Attachment(wanted, unwanted, whole, name, as_unit))
         switches.attached = True
         self._start()
         owner = passes.model_of(model, model)
@@ -148,7 +149,13 @@ class Dumper:
         """Spool all that is recorded, and wait up to `timeout` seconds for the server."""
         session.flush(timeout)
 
+    def _notice_variables(self) -> None:
+        """A program, or a test, may set them after it has imported this module."""
+        if thread.tape is None and self._variables != _variables():
+            self._start()
+
     def _start(self) -> None:
+        self._variables = _variables()
         writer.follow_environment()
         if switches.enabled():
             launch.join()
@@ -156,53 +163,8 @@ class Dumper:
             intercept.install()
 
 
-class _Tagged:
-    """Restores its own keys on leaving, so `set_ctx` of other keys inside the block stays."""
-
-    def __init__(self, values: dict[str, object]) -> None:
-        self._values = values
-
-    def __enter__(self) -> None:
-        tags = contexts.current.get()
-        _outer_values.set((*_outer_values.get(), {k: v for k, v in tags if k in self._values}))
-        contexts.current.set(contexts.merged(tags, self._values))
-
-    def __exit__(self, *_: object) -> None:
-        *rest, outer = _outer_values.get() or ({},)
-        _outer_values.set(tuple(rest))
-        others = tuple(pair for pair in contexts.current.get() if pair[0] not in self._values)
-        contexts.current.set(contexts.merged(others, outer))
-
-    def __call__(self, function: _Function) -> _Function:
-        @wraps(function)
-        async def awaiting(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return await function(*args, **kwargs)
-
-        @wraps(function)
-        def yielding(*args: Any, **kwargs: Any) -> Any:
-            """The tags hold while the generator runs, not while its consumer does."""
-            generator = function(*args, **kwargs)
-            resume, argument = generator.send, None
-            while True:
-                try:
-                    with self:
-                        item = resume(argument)
-                except StopIteration as stop:
-                    return stop.value
-                try:
-                    resume, argument = generator.send, (yield item)
-                except BaseException as error:
-                    resume, argument = generator.throw, error
-
-        @wraps(function)
-        def calling(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return function(*args, **kwargs)
-
-        if inspect.iscoroutinefunction(function):
-            return cast(_Function, awaiting)
-        return cast(_Function, yielding if inspect.isgeneratorfunction(function) else calling)
+def _variables() -> tuple[str | None, ...]:
+    return tuple(map(os.environ.get, _WATCHED))
 
 
 def _as_tensors(value: Any, depth: int = 0) -> Any:
@@ -222,6 +184,3 @@ def _as_tensors(value: Any, depth: int = 0) -> Any:
 
 
 dumper = Dumper()
-if switches.follows_every_model():  # the variable may have been set after Python started
-    launch.join()
-    intercept.install()

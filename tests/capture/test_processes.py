@@ -17,7 +17,7 @@ model = torch.nn.Sequential(torch.nn.Linear(40, 40), torch.nn.Tanh())
 def work(*_):
     model(torch.ones(2, 40))
 """
-PRINT_RUN = "from layerdiff.capture.launch import run_info; print(run_info().id)"
+PRINT_RUN = "from layerdiff.capture.launch import join; print(join())"
 
 
 def launch(*arguments, **variables):

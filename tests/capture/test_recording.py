@@ -77,8 +77,8 @@ def test_what_a_hook_changes_belongs_to_its_module(record):
 )
 def test_any_dtype_stride_and_nesting(record, dtype):
     values = torch.arange(24.0).reshape(4, 6).t().to(getattr(torch, dtype))
-    model = Applying(lambda x: {"a": [x, (x[:0], None)], "b": x[0, 0], "c": "text"})
-    run = record(lambda: model(values), model)
+    model = Applying(lambda _, x: {"a": [x, (x[:0], None)], "b": x[0, 0], "c": "text"})
+    run = record(lambda: model(torch.ones(6, 1), values), model)
     ((item, call),) = run.calls("")
     specs = {slot: item.layout.tensors[index] for slot, index in call.outputs}
     assert {slot: spec.rows for slot, spec in specs.items()} == {"a.0": 6, "a.1.0": 0, "b": 1}

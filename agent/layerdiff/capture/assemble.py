@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from layerdiff.capture import keeping
 from layerdiff.capture.contents import CACHED_ROWS, Contents, take
-from layerdiff.capture.layouts import Plan, Planner, Source
+from layerdiff.capture.layouts import Planner
+from layerdiff.capture.plan import Plan, Source
 from layerdiff.capture.tape import Chunk
 from layerdiff.capture.thinning import NONFINITE_ROWS, Thinner, is_nonfinite
 from layerdiff.capture.tokens import Places, TokenTable
@@ -137,7 +138,8 @@ class Assembly:
         nonfinite = np.zeros(contents.size, bool)
         nonfinite[held] = is_nonfinite(contents.rows)
         axes: dict[tuple[int, bytes], int] = {}
-        places, specs, rows, top, stored = [], [], [], [], {}
+        places: list[Places] = []
+        specs, rows, top, stored = [], [], [], {}
         for node, spec in zip(plan.nodes, plan.layout.tensors, strict=True):
             starts = contents.starts[node.contents[1:] or node.contents]
             span = starts[:, None] + np.arange(spec.rows)

@@ -28,7 +28,7 @@ def install() -> None:
     global _original, _installed, _engines_installed
     if not _installed:
         _original, _installed = Module._call_impl, True
-        Module._call_impl = _call_impl  # type: ignore[method-assign]
+        Module._call_impl = _call_impl  # type: ignore[method-assign,assignment]
     if not _engines_installed:
         _engines_installed = True
         when_imported("torch._dynamo", _hide_from_dynamo)

@@ -1,71 +1,22 @@
 """From a pass's log to its layout: the calls, the edges between them, and each tensor's axis."""
 
 import re
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from layerdiff.capture.contents import Contents
-from layerdiff.capture.context import Context, difference, laid_over
+from layerdiff.capture.context import difference, laid_over
 from layerdiff.capture.forms import TOKENS, Axis, Form
+from layerdiff.capture.plan import CallNode, Node, Plan, Source, call_of, spec_of
 from layerdiff.capture.sites import Site
 from layerdiff.capture.tape import RETURN
 from layerdiff.capture.tokens import Places, TokenTable, find_rows
-from layerdiff_core import limits
-from layerdiff_core.records import UNMAPPED, Call, ContextValue, Layout, Segment, TensorSpec
+from layerdiff_core.records import UNMAPPED, ContextValue, Layout
 
 _MEMORY_SLOT = re.compile(r"encoder_(hidden|out|last)|key_value_states|^memory$")
 _PER_HEAD_CLASS = re.compile(r"Norm|Rotary|Linear")
 _RECENT = 3  # tensors of one width from which rows may have been picked
-
-
-class Source(NamedTuple):
-    """The rows of an earlier pass's output."""
-
-    width: int
-    hashes: NDArray[np.uint64]
-    places: Places
-
-
-@dataclass(eq=False, slots=True)
-class Node:
-    """A tensor of the layout."""
-
-    index: int
-    form: Form
-    contents: list[int]  # the whole row's, then its segments'
-    axis: Axis | None
-    top: int = -1  # its first entry among the tape's
-    is_memory: bool = False  # an encoder's result, as a decoder sees it
-
-
-@dataclass(eq=False, slots=True)
-class _Call:
-    index: int
-    site: Site
-    parent: "_Call | None"
-    in_tower: bool
-    depth: int
-    context: Context = ()
-    inputs: list[tuple[str, Node]] = field(default_factory=list)
-    outputs: list[tuple[str, Node]] = field(default_factory=list)
-
-
-@dataclass(eq=False)
-class Plan:
-    layout: Layout
-    nodes: list[Node]
-    axes: list[Axis]
-    found: list[Places]  # for the axes of kind "found"; a plan that has any fits one pass only
-    node_at: dict[int, int]  # by place in the log
-    last_outputs: list[Node]
-    # Pairs of rows whose hashes differed. Where they are equal, rows may have been picked.
-    probes: tuple[NDArray[np.int64], NDArray[np.int64]]
-
-    def fits(self, contents: Contents) -> bool:
-        return not (contents.hashes[self.probes[0]] == contents.hashes[self.probes[1]]).any()
 
 
 class Planner:
@@ -81,7 +32,7 @@ class Planner:
     ) -> None:
         self._contents, self._tokens, self._sources = contents, tokens, sources
         self._two_sided, self._trust_shapes = two_sided, trust_shapes
-        self._calls: list[_Call] = []
+        self._calls: list[CallNode] = []
         self._nodes: list[Node] = []
         self._by_content: dict[int, list[Node]] = {}
         self._recent: dict[int, list[Node]] = {}
@@ -94,8 +45,8 @@ class Planner:
         log = [entry for script in self._contents.scripts for entry in script.log]
         numbers = iter(self._contents.numbers)
         node_at = {}
-        call: _Call | None = None  # whose tensors are being read
-        running: _Call | None = None
+        call: CallNode | None = None  # whose tensors are being read
+        running: CallNode | None = None
         returned = False
         for place, entry in enumerate(log):
             if type(entry) is Site:
@@ -118,13 +69,13 @@ class Planner:
                 node_at[place - 1] = node.index
         return self._finish(node_at)
 
-    def _begin(self, site: Site, parent: _Call | None) -> _Call:
+    def _begin(self, site: Site, parent: CallNode | None) -> CallNode:
         in_tower = site.encoder or (parent is not None and parent.in_tower)
-        call = _Call(len(self._calls), site, parent, in_tower, parent.depth + 1 if parent else 1)
+        call = CallNode(len(self._calls), site, parent, in_tower, parent.depth + 1 if parent else 1)
         self._calls.append(call)
         return call
 
-    def _input(self, call: _Call, slot: str, form: Form, contents: list[int]) -> Node:
+    def _input(self, call: CallNode, slot: str, form: Form, contents: list[int]) -> Node:
         cut, equal = form.cut, self._by_content.get(contents[0])
         is_memory = self._two_sided and bool(_MEMORY_SLOT.search(slot))
         if self._two_sided and not call.inputs and call.parent and equal:
@@ -155,7 +106,7 @@ class Planner:
         node.is_memory = is_memory
         return node
 
-    def _output(self, call: _Call, slot: str, form: Form, contents: list[int]) -> Node:
+    def _output(self, call: CallNode, slot: str, form: Form, contents: list[int]) -> Node:
         cut, equal = form.cut, self._by_content.get(contents[0], [])
         from_memory = bool(call.inputs) and call.inputs[0][1].is_memory
         other = call.in_tower or from_memory or bool(_MEMORY_SLOT.search(slot))
@@ -181,7 +132,7 @@ class Planner:
     def _has_encoder(self, form: Form) -> bool:
         return form.cut.other is not None and form.cut.other.kind == "encoder"
 
-    def _by_shape(self, call: _Call, form: Form, other: bool) -> Axis | None:
+    def _by_shape(self, call: CallNode, form: Form, other: bool) -> Axis | None:
         cut = form.cut
         if not self._trust_shapes:
             return None
@@ -193,7 +144,7 @@ class Planner:
             return cut.other
         return cut.text or (cut.other if self._has_encoder(form) else None)
 
-    def _inherited(self, call: _Call | None, form: Form) -> Axis | None:
+    def _inherited(self, call: CallNode | None, form: Form) -> Axis | None:
         if call is None or not call.inputs or not (form.cut.loose or not self._trust_shapes):
             return None
         main = call.inputs[0][1]
@@ -201,7 +152,7 @@ class Planner:
         # Shapes alone do not say that an order was kept, unless the rows were picked.
         return axis if axis and (axis.kind == "found" or form.cut.text != TOKENS) else None
 
-    def _picked(self, call: _Call, form: Form, content: int) -> Axis | None:
+    def _picked(self, call: CallNode, form: Form, content: int) -> Axis | None:
         """Look for the tensor's rows in the enclosing calls' inputs and in recent tensors."""
         hashes = self._contents.hashes_of(content)
         if form.is_integer or not len(hashes):
@@ -250,8 +201,8 @@ class Planner:
     def _finish(self, node_at: dict[int, int]) -> Plan:
         axes = list(dict.fromkeys(node.axis for node in self._nodes if node.axis))
         numbers = {axis: number for number, axis in enumerate(axes)}
-        tensors = tuple(_spec(n, numbers[n.axis] if n.axis else UNMAPPED) for n in self._nodes)
-        layout = Layout(tuple(map(_call, self._calls)), tensors)
+        tensors = tuple(spec_of(n, numbers[n.axis] if n.axis else UNMAPPED) for n in self._nodes)
+        layout = Layout(tuple(map(call_of, self._calls)), tensors)
         starts = self._contents.starts
         sources = [np.arange(starts[source], starts[source + 1]) for _, source in self._probes]
         firsts = np.repeat([starts[own] for own, _ in self._probes], [len(s) for s in sources])
@@ -259,14 +210,14 @@ class Planner:
         return Plan(layout, self._nodes, axes, self._found, node_at, self._last_outputs, probes)
 
 
-def _has_no_tokens(call: _Call) -> bool:
+def _has_no_tokens(call: CallNode) -> bool:
     """Whether the call's one input, such as distances between positions, shows its output's."""
     if len(call.inputs) != 1 or call.parent is None or call.inputs[0][1].axis is not None:
         return False
     return call.inputs[0][1].form.is_integer or _routes_rows(call.parent)
 
 
-def _routes_rows(call: _Call) -> bool:
+def _routes_rows(call: CallNode) -> bool:
     """Inside a call that is given each token's experts, rows are in the experts' order."""
     forms = (node.form for _, node in call.inputs[1:])
     return any(form.is_integer and form.cut.loose and len(form.shape) == 2 for form in forms)
@@ -274,31 +225,3 @@ def _routes_rows(call: _Call) -> bool:
 
 def _shared_axis(node: Node, form: Form) -> Axis | None:
     return node.axis if node.form.cut.rows == form.cut.rows and form.shape else None
-
-
-def _spec(node: Node, axis: int) -> TensorSpec:
-    form, split = node.form, node.form.split
-    return TensorSpec(
-        dtype=str(form.dtype).removeprefix("torch."),
-        shape=form.shape,
-        rows=form.cut.rows,
-        segments=(split and split.segments) or (Segment(form.width),),
-        axis=axis,
-        logits=form.logits,
-        placement=split.placement if split else "",
-    )
-
-
-def _call(call: _Call) -> Call:
-    parent = call.parent
-    while parent is not None and parent.depth >= limits.CALL_DEPTH:
-        parent = parent.parent
-    return Call(
-        module=call.site.path,
-        cls=call.site.cls,
-        parent=-1 if parent is None else parent.index,
-        inputs=tuple((slot, node.index) for slot, node in call.inputs),
-        outputs=tuple((slot, node.index) for slot, node in call.outputs),
-        kind=call.site.kind,
-        context=call.context,
-    )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch.nn import Module
 
 from layerdiff.capture import anatomy, control, parallel
-from layerdiff.capture.sites import UNRECORDED, Site, positional_slots, storable
+from layerdiff.capture.sites import UNRECORDED, Site, parameter_names, positional_slots, storable
 from layerdiff.capture.weak import ByIdentity
 from layerdiff_core.notices import warn_once
 from layerdiff_core.rules import Rules
@@ -129,7 +129,7 @@ class Model:
             storable(cls),
             recorded=is_chosen(path, cls, choice.include, choice.exclude)
             and not hasattr(module, "_orig_mod"),
-            slots=positional_slots(type(module)),
+            slots=positional_slots(parameter_names(module)),
             pairwise=anatomy.is_pairwise(path),
             router=anatomy.is_router(path, module),
             whole=choice.full is not None and choice.full.matches(path, cls),

@@ -61,9 +61,14 @@ def is_ignored(slot: str) -> bool:
     return bool(_IGNORED.search(slot))
 
 
+def parameter_names(module: object) -> tuple[str, ...]:
+    """The positional parameters of the `forward` of a module's class."""
+    cls: Any = type(module)
+    return _parameter_names(cls)
+
+
 @lru_cache(maxsize=1 << 10)
-def parameter_names(cls: Any) -> tuple[str, ...]:
-    """The positional parameters of a module class's `forward`."""
+def _parameter_names(cls: Any) -> tuple[str, ...]:
     try:
         parameters = list(inspect.signature(cls.forward).parameters.values())[1:]
     except (AttributeError, TypeError, ValueError):
@@ -72,6 +77,6 @@ def parameter_names(cls: Any) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=1 << 10)
-def positional_slots(cls: Any) -> tuple[str, ...]:
-    ignored = {index for index, name in enumerate(parameter_names(cls)) if is_ignored(name)}
+def positional_slots(names: tuple[str, ...]) -> tuple[str, ...]:
+    ignored = {index for index, name in enumerate(names) if is_ignored(name)}
     return tuple("" if index in ignored - {0} else slot for index, slot in enumerate(POSITIONS))

@@ -62,7 +62,7 @@ class Thinner:
         real = flags & TokenFlag.PADDING == 0
         # Samples share their names, so without this a model with one row a sample could keep none.
         only = (flags & TokenFlag.ANONYMOUS != 0) & (tokens["position"] == 0)
-        kept = real & (only | (names <= np.uint64(_HIGHEST_NAME // self._one_in)))
+        kept: Mask = real & (only | (names <= np.uint64(_HIGHEST_NAME // self._one_in)))
         if kept.sum() > self.budget:
             # A sequence's last token is often the only one with logits.
             indices = np.flatnonzero(real)

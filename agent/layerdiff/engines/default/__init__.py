@@ -49,7 +49,7 @@ DEFAULT = DefaultAdapter()
 
 
 def _named(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    names = parameter_names(type(getattr(module, "_orig_mod", module)))
+    names = parameter_names(getattr(module, "_orig_mod", module))
     named = {names[i] if i < len(names) else str(i): value for i, value in enumerate(args)}
     return {key: value for key, value in (named | kwargs).items() if value is not None}
 

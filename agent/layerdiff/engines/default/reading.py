@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -12,7 +12,8 @@ from layerdiff.capture.state import clock
 from layerdiff.engines.adapter import Feed, Grid, HostCopy
 from layerdiff.engines.default import history, samples
 from layerdiff.engines.default.samples import SampleFeed, Summaries
-from layerdiff.engines.default.text import Prefix, Text, TextFeed
+from layerdiff.engines.default.text import Text
+from layerdiff.engines.default.text_feed import Prefix, TextFeed
 from layerdiff.engines.default.traits import CACHE_NAME, POSITION_NAME, Traits, traits_of
 
 if TYPE_CHECKING:
@@ -97,13 +98,13 @@ def _decoder_arguments(module: Module, arguments: Arguments) -> Arguments:
         getattr(config, "pad_token_id", None),
     )
     derived = "input_ids" not in own and "inputs_embeds" not in own
-    if derived and _is_ids(labels) and labels.ndim == 2 and None not in (start, pad):
+    if derived and _is_ids(labels) and labels.ndim == 2 and start is not None and pad is not None:
         shifted = torch.nn.functional.pad(labels[:, :-1], (1, 0), value=start)
         own["input_ids"] = shifted.masked_fill(shifted == -100, pad)
     return own
 
 
-def _is_ids(value: Any) -> bool:
+def _is_ids(value: Any) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.dtype in _ID_DTYPES and value.numel() > 0
 
 
@@ -111,10 +112,10 @@ def _text(arguments: Arguments) -> Text | None:
     embeds, ids = arguments.get("inputs_embeds"), arguments.get("input_ids")
     if ids is None and embeds is None:
         ids = next((value for value in arguments.values() if isinstance(value, Tensor)), None)
-    if ids is not None and _is_ids(ids) and ids.ndim in (1, 2) and not ids.is_nested:
-        text = Text(*(1, *ids.shape)[-2:], ids=HostCopy(ids))
+    if _is_ids(ids) and ids.ndim in (1, 2) and not ids.is_nested:
+        text = Text(len(ids) if ids.ndim == 2 else 1, ids.shape[-1], ids=HostCopy(ids))
     elif isinstance(embeds, Tensor) and embeds.ndim == 3 and embeds.numel():
-        text = Text(*embeds.shape[:2], embeddings=list(samples.embeddings))
+        text = Text(len(embeds), embeds.shape[1], embeddings=list(samples.embeddings))
         text.embeds = Summaries((embeds, text.batch * text.length))
     else:
         return None

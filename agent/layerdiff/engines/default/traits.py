@@ -55,7 +55,7 @@ def _is_causal(module: Module) -> bool:
         return getattr(getattr(module, "config", None), "is_decoder", True) or not flags
     if flags or any(vars(part).get("bidirectional") is True for part in parts):
         return False
-    names = parameter_names(type(module))
+    names = parameter_names(module)
     takes_cache = any(CACHE_NAME.search(name) for name in names[1:])
     if hasattr(module, "config_class"):
         return takes_cache and getattr(module.config, "is_decoder", True) is not False
