@@ -3,6 +3,7 @@
 It does not import layerdiff, so that other tools' environments can run it too.
 """
 
+import inspect
 import statistics
 import time
 from collections.abc import Callable
@@ -41,9 +42,11 @@ def narrow_model() -> Any:
 @torch.inference_mode()
 def serve(model: Any, passes: list[int], after_pass: Callable[[], object] = lambda: None) -> None:
     ids = torch.randint(model.config.vocab_size, (1, sum(passes)))
+    # transformers renamed this argument during 5.x
+    key = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     cache = None
     for chunk in ids.split(passes, dim=1):
-        cache = model(chunk, use_cache=True, past_key_values=cache)[1]
+        cache = model(chunk, use_cache=True, **{key: cache})[1]
         after_pass()
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -57,7 +56,6 @@ def report_scripted(root: Module) -> None:
 
 def _join_dynamo() -> None:
     try:
-        _hide_agent_from_dynamo()
         from layerdiff.capture import graph_tracing
 
         graph_tracing.install()
@@ -68,24 +66,6 @@ def _join_dynamo() -> None:
             "Layers in graphs that were compiled before layerdiff attached are not recorded.",
             "Attach first, or call torch.compiler.reset() after attaching.",
         )
-
-
-def _hide_agent_from_dynamo() -> None:
-    """Between graphs the wrapper really runs, and dynamo would compile it like the model's code."""
-    from torch._dynamo.eval_frame import skip_code
-
-    from layerdiff.capture import intercept, passes
-    from layerdiff.capture.tape import Tape
-
-    tapes = (Tape, *Tape.__subclasses__())
-    own: list[Callable[..., Any]] = [passes.begin, passes.end, passes.site_of]
-    own += [method for tape in tapes for method in (tape.enter, tape.exit)]
-    for function in (intercept._call_impl, passes.run_pass, *own):
-        skip_code(function.__code__)
-    frames = torch._C._dynamo.eval_frame
-    with_callees = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    for function in own:
-        frames.set_code_exec_strategy(function.__code__, with_callees)
 
 
 def _report_when_compiling(error: Exception) -> None:

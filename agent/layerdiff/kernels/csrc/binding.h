@@ -17,13 +17,14 @@ typedef struct {
 } Tensor;
 
 PyObject *configure(PyObject *module, PyObject *args);
+bool is_exact_tensor(PyObject *object);
 /* True for a plain, real CPU tensor that has values. Otherwise false, with no exception set. */
 bool read_tensor(PyObject *object, Tensor *tensor);
 
 /* jobs.c */
 
 typedef struct {
-    enum { SUMMARIZE, LOGITS, PIECES } kind;
+    enum { SUMMARIZE, LOGITS, PIECES, HASHES } kind;
     const View *view;
     int64_t rows, width, start, stop; /* columns start to stop of [rows, width] */
     void *results;
@@ -50,7 +51,18 @@ typedef struct {
 } Results;
 
 extern PyType_Spec results_spec;
+extern PyObject *results_type;
 /* Runs the job into the table. Returns the index of its first result, or -1 with an exception. */
 Py_ssize_t append_results(Table *table, Job *job);
+
+/* repeats.c */
+
+/* Where the table has this job's rows already, or -1. `firsts` is a dict that only this uses. */
+Py_ssize_t find_repeat(PyObject *firsts, const Table *table, const Job *job);
+
+/* walker.c */
+
+extern PyType_Spec walker_spec;
+bool prepare_walker(void);
 
 #endif

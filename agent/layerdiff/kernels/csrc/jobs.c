@@ -14,6 +14,8 @@ static void run_rows(int64_t begin, int64_t end, void *context) {
             summarize_row(job->view, offset, width, 0, (Row *)job->results + row);
         else if (job->kind == LOGITS)
             summarize_logits(job->view, offset, width, (Top *)job->results + row);
+        else if (job->kind == HASHES)
+            ((uint64_t *)job->results)[row] = hash_row(job->view, offset, width);
         else
             summarize_row(job->view, offset, left < width ? left : width, offset, (Row *)job->results + row);
     }

@@ -46,11 +46,10 @@ static PyMethodDef functions[] = {
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "layerdiff.kernels._native", NULL, -1, functions};
 
-static bool add_type(PyObject *module, PyType_Spec *spec) {
+/* The reference that this returns is never given up. */
+static PyObject *add_type(PyObject *module, PyType_Spec *spec) {
     PyObject *type = PyType_FromSpec(spec);
-    bool added = type && PyModule_AddType(module, (PyTypeObject *)type) == 0;
-    Py_XDECREF(type);
-    return added;
+    return type && PyModule_AddType(module, (PyTypeObject *)type) == 0 ? type : NULL;
 }
 
 PyMODINIT_FUNC PyInit__native(void) {
@@ -59,6 +58,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     prepare_keys();
     prepare_float8();
     PyObject *module = PyModule_Create(&definition);
-    if (module && !add_type(module, &results_spec)) Py_CLEAR(module);
+    if (!module || !prepare_walker() || !(results_type = add_type(module, &results_spec)) ||
+        !add_type(module, &walker_spec))
+        Py_CLEAR(module);
     return module;
 }

@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+PyObject *results_type;
+
 static bool resize(Table *table, Py_ssize_t capacity) {
     if (!table->bytes && !(table->bytes = PyByteArray_FromStringAndSize(NULL, 0))) return false;
     if (capacity > PY_SSIZE_T_MAX / table->item_size) return PyErr_NoMemory(), false;

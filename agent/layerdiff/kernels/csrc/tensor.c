@@ -126,6 +126,8 @@ static bool was_freed(PyObject *object, const View *view) {
     return offset < 0 || (uint64_t)offset * item_size(view->dtype) == address;
 }
 
+bool is_exact_tensor(PyObject *object) { return (PyObject *)Py_TYPE(object) == tensor_type; }
+
 bool read_tensor(PyObject *object, Tensor *tensor) {
     PyObject *type = (PyObject *)Py_TYPE(object);
     if (type != tensor_type && type != parameter_type) return false;
