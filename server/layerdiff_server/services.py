@@ -79,7 +79,8 @@ class Services:
         return self._run_job(urgent_only=True)
 
     def _run_job(self, pk: int | None = None, urgent_only: bool = False) -> bool:
-        if lease := queue.claim(self.store, pk, urgent_only=urgent_only):
+        warm = None if self.on_demand else self._runner.warm_keys()
+        if lease := queue.claim(self.store, pk, urgent_only=urgent_only, warm_here=warm):
             self._runner.run(lease)
         return lease is not None
 

@@ -83,7 +83,8 @@ class Senders:
                     if self._aborted.wait(0.1):
                         return
                 self.acknowledged[name][frame.key] = data
-                if self._ending.wait(0.02):
+                # Ever slower, so that the frames last however long the test takes.
+                if self._ending.wait(0.02 + 0.004 * frame.seq):
                     return
 
     def _try(self, http, server, data):

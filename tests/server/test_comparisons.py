@@ -112,6 +112,19 @@ def test_a_growing_run_is_compared_from_where_it_was(api, reads):
     assert positions.tolist() == list(range(64))
 
 
+def test_a_growing_run_is_left_to_its_worker_unless_that_is_late(api):
+    api.record("base")
+    frames = list(synthetic_frames("bad"))
+    send_frames(api, frames[:1])
+    compare(api)
+    pk, _ = queue.request(api.store, pairing(api))
+    change_comparisons(api, due_at=time.time() - 0.1)
+    assert queue.claim(api.store, warm_here=[]) is None
+    assert queue.claim(api.store, warm_here=[pk])
+    change_comparisons(api, due_at=time.time() - 60, lease_until=0)
+    assert queue.claim(api.store, warm_here=[])
+
+
 def test_a_job_is_queued_then_done(api):
     api.record("base")
     api.record("bad", fault="layers.2")

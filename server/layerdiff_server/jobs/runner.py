@@ -62,6 +62,10 @@ class Runner:
         """Have running jobs hand their leases back."""
         self.is_stopping = True
 
+    def warm_keys(self) -> list[int]:
+        with self._lock:
+            return list(self._kept)
+
     def forget_idle(self) -> None:
         with self._lock:
             recent = list(self._kept.items())[-_KEPT_COMPARISONS:]
@@ -84,6 +88,7 @@ class Runner:
             # Resting as long as it worked keeps one growing run from taking a whole worker.
             pause = max(seconds, _SHORTEST_PAUSE)
             outcomes.save_report(store, connection, lease, progress.tiles, report, pause)
+            queue.mark_warm(connection, lease, is_live)
             if report.verdict == "regression":
                 announce_if_standing(store, connection, lease.pairing)
         self._metrics.comparisons.labels(report.verdict).observe(seconds)

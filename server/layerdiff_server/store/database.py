@@ -4,7 +4,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 from sqlalchemy import (
@@ -36,9 +36,7 @@ class Database:
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         self._engine = _sqlite_engine(self.url) if self.is_sqlite else _postgres_engine(self.url)
         # SQLite has one writer. Threads queue here, since its own busy handler polls with sleeps.
-        self._writer: AbstractContextManager[Any] = (
-            threading.Lock() if self.is_sqlite else nullcontext()
-        )
+        self._write_lock = threading.Lock()
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
@@ -49,7 +47,7 @@ class Database:
     @contextmanager
     def write(self) -> Iterator[Connection]:
         """A transaction that is on disk once the block has ended."""
-        with self._reporting_outages(), self._writer, self._engine.begin() as connection:
+        with self._reporting_outages(), self._turn_to_write(), self._engine.begin() as connection:
             if self.is_sqlite:
                 # A deferred transaction would fail, not wait, if another process wrote first.
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -68,13 +66,25 @@ class Database:
     def release_space(self) -> None:
         """Shrink SQLite's file after a deletion. Postgres vacuums by itself."""
         if self.is_sqlite:
-            with self._writer, self.read() as connection:
+            with self._turn_to_write(), self.read() as connection:
                 # Only a script runs this pragma to its end: it frees one page at each step.
                 driver: Any = connection.connection.driver_connection
                 driver.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(PASSIVE)")
 
     def close(self) -> None:
         self._engine.dispose()
+
+    @contextmanager
+    def _turn_to_write(self) -> Iterator[None]:
+        if self.is_sqlite and not self._write_lock.acquire(timeout=_WAIT_SECONDS):
+            raise UnavailableError(
+                f"The database has been locked for {_WAIT_SECONDS} s. Try again."
+            )
+        try:
+            yield
+        finally:
+            if self.is_sqlite:
+                self._write_lock.release()
 
     @contextmanager
     def _reporting_outages(self) -> Iterator[None]:

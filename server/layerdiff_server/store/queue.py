@@ -18,6 +18,7 @@ from layerdiff_server.store.store import Store
 LEASE_SECONDS = 10.0  # how long the job of a killed worker waits
 
 _FREE_ATTEMPTS = 5  # a job that keeps killing its workers then waits longer each time
+_HEAD_START_SECONDS = 5.0
 _DELETED = "The comparison is gone: one of its runs was deleted, or it expired. Start it again."
 
 
@@ -125,10 +126,22 @@ def enqueue_all(store: Store, connection: Connection, setup: Setup) -> None:
     )
 
 
-def claim(store: Store, pk: int | None = None, *, urgent_only: bool = False) -> Lease | None:
-    """Lease the job that is most overdue, or the given one even before its time."""
+def claim(
+    store: Store,
+    pk: int | None = None,
+    *,
+    urgent_only: bool = False,
+    warm_here: Sequence[int] | None = None,
+) -> Lease | None:
+    """Lease the job that is most overdue, or the given one even before its time.
+
+    With `warm_here`, jobs that are warm in another worker are left to it for a while.
+    """
     now = store.db.now()
     wanted = comparisons.c.due_at <= (0 if urgent_only else now)
+    if warm_here is not None:
+        overdue = comparisons.c.due_at <= now - _HEAD_START_SECONDS
+        wanted &= ~comparisons.c.warm | comparisons.c.pk.in_(warm_here) | overdue
     if pk is not None:
         wanted = and_(comparisons.c.pk == pk, comparisons.c.due_at.is_not(None))
     free = select(comparisons).where(wanted, comparisons.c.lease_until <= now)
@@ -161,6 +174,12 @@ def finish(store: Store, connection: Connection, lease: Lease, pause: float, **v
     due_at = case((comparisons.c.requested > lease.row.requested, store.db.now() + pause))
     values |= {"served": lease.row.requested, "due_at": due_at, "attempts": 0, "progress": 0}
     renew(store, connection, lease, lease=None, lease_until=0, **values)
+
+
+def mark_warm(connection: Connection, lease: Lease, warm: bool) -> None:
+    connection.execute(
+        update(comparisons).where(comparisons.c.pk == lease.row.pk).values(warm=warm)
+    )
 
 
 def release(store: Store, lease: Lease, pause: float) -> None:

@@ -15,6 +15,7 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    false,
 )
 
 metadata = MetaData()
@@ -134,6 +135,8 @@ comparisons = Table(
     _required("bytes", BigInteger),
     Column("error", Text),
     _required("options", Text),
+    # Its last worker has kept it in memory, and can extend it without starting over.
+    Column("warm", Boolean, nullable=False, server_default=false()),
     UniqueConstraint("setup", "candidate_pk", name="comparisons_identity"),
     Index("comparisons_by_due", "due_at"),
     Index("comparisons_by_candidate", "candidate_pk"),

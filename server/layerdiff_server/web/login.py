@@ -11,7 +11,7 @@ from layerdiff_core.errors import LayerdiffError
 from layerdiff_server.errors import UnauthorizedError
 from layerdiff_server.store.tokens import SESSION_SECONDS, Gate
 from layerdiff_server.web import access
-from layerdiff_server.web.problems import answer_error
+from layerdiff_server.web.problems import answer_error, is_page
 
 
 class Login:
@@ -20,10 +20,9 @@ class Login:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         respond = self.app
-        if scope["type"] == "http" and scope["method"] == "GET":
+        if scope["type"] == "http":
             request = Request(scope)
-            is_page = not scope["path"].startswith(f"{scope['root_path']}/api/")
-            if is_page and "token" in request.query_params:
+            if is_page(request) and "token" in request.query_params:
                 try:
                     respond = await run_in_threadpool(_sign_in, request)
                 except LayerdiffError as error:

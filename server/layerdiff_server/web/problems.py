@@ -24,10 +24,14 @@ _PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><title>layerdiff
 <meta name="color-scheme" content="light dark"><p>{message}<p><a href="{root}/">All runs</a>"""
 
 
+def is_page(request: Request) -> bool:
+    in_api = request.scope["path"].startswith(f"{request.scope['root_path']}/api/")
+    return request.method == "GET" and not in_api
+
+
 def problem(request: Request, status: int, message: str) -> Response:
     message, headers = storable(message), _HEADERS.get(status, {})
-    is_page = "/api/" not in request.scope["path"] and request.method == "GET"
-    if is_page and "text/html" in request.headers.get("accept", ""):
+    if is_page(request) and "text/html" in request.headers.get("accept", ""):
         if status in (401, 403):  # another token may do
             response = sign_in_page(request, message)
             response.status_code = status
