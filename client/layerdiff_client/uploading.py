@@ -6,6 +6,8 @@ from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from layerdiff_client.errors import (
     AuthenticationError,
     ConfigurationError,
@@ -14,6 +16,10 @@ from layerdiff_client.errors import (
 )
 from layerdiff_client.rest import Rest, run_path
 from layerdiff_core import api, settings, spool
+from layerdiff_core.codec import decode_frame, encode_frame
+from layerdiff_core.errors import FrameError
+from layerdiff_core.frame import Frame, RunInfo, StreamInfo
+from layerdiff_core.stand_in import stand_in
 
 _DATABASE = "layerdiff.db"
 _FAILURES_IN_A_ROW = 5  # then it is the server that is at fault, not the frames
@@ -30,6 +36,9 @@ class Upload:
         self._store = store
         self._again = again
         self._failures = 0
+        self._damaged: list[Path] = []
+        self._run_infos: dict[str, RunInfo] = {}
+        self._streams: dict[str, StreamInfo] = {}
         self._denied: set[str] = set()  # runs of a project that the token does not cover
 
     def send_all(self, progress: Callable[[float], None]) -> None:
@@ -45,6 +54,8 @@ class Upload:
         spool.tidy(self._store)
         if has_database:
             self._send_local_runs(lambda fraction: progress((1 + fraction) / 2))
+        for path in self._damaged:
+            self._report_damage(path)
 
     def _send_file(self, path: Path) -> None:
         try:
@@ -54,13 +65,29 @@ class Upload:
         except OSError as error:
             self.problems.append(f"{path} cannot be read: {error.strerror}.")
             return
+        if _stream_id(path) not in self._streams and (frame := _decoded(data)):
+            self._run_infos[frame.run.id], self._streams[frame.stream.id] = frame.run, frame.stream
         try:
             if self._send(path.parent.name, path.name, data):
                 spool.remove(path)
                 spool.remove(path.with_suffix(".txt"))
         except RefusedError as error:
+            if _decoded(data) is None:
+                self._damaged.append(path)
             spool.set_aside(path, str(error))
             self.problems.append(f"{path.name} is set aside in {self._store / 'refused'}. {error}")
+
+    def _report_damage(self, path: Path) -> None:
+        """Put the loss on record, so that the run's reports show it."""
+        run_id = path.parent.name
+        with suppress(ServerError, ValidationError):  # the run is unknown, or has the real frame
+            info = self._run_infos.get(run_id)
+            if info is None:
+                run = self._server.call(api.Run, "GET", run_path(run_id))
+                started_at = run.started_at.timestamp()
+                info = RunInfo(id=run.id, name=run.name, project=run.project, started_at=started_at)
+            frame = stand_in(path, info, self._streams.get(_stream_id(path)))
+            self._server.read("POST", "/frames", encode_frame(frame), project=None)
 
     def _send(self, run_id: str, label: str, data: bytes) -> bool:
         """False for a frame that should be tried again later."""
@@ -124,6 +151,17 @@ class Upload:
     def _receipt(self, run: api.Run) -> Path:
         server = hashlib.sha256(str(self._server.server).encode()).hexdigest()[:16]
         return self._store / "uploaded" / server / run.id
+
+
+def _stream_id(path: Path) -> str:
+    return path.name.partition("-")[0]
+
+
+def _decoded(data: bytes) -> Frame | None:
+    try:
+        return decode_frame(data)
+    except FrameError:
+        return None
 
 
 def _spooled_runs(local: Rest) -> Iterator[api.Run]:

@@ -38,17 +38,28 @@ def test_upload_sends_the_spool_and_what_a_local_command_took_from_it(layerdiff,
     assert stored() == {"seen locally": 3, "spooled": 3}
 
 
-def test_a_torn_file_is_set_aside_and_the_rest_is_sent(layerdiff, project):
-    torn = spool_run("run")[0]
-    whole = torn.read_bytes()
-    torn.write_bytes(whole[:100])
+@pytest.mark.parametrize("index", [0, -1])
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_torn_file_is_set_aside_and_counted_in_the_report(layerdiff, project, index, alone):
+    spool_run("base")
+    torn = spool_run("run")[index]
+    start = torn.read_bytes()[:100]
+    if alone:
+        torn.unlink()
+        layerdiff("upload")
+    spool.write_atomically(torn, start)
     outcome = layerdiff("upload")
-    assert outcome.code == 2 and torn.name in outcome.err
-    assert stored() == {"run": 2} and layerdiff("upload").code == 0
+    assert outcome.code == 2 and torn.name in outcome.err and layerdiff("upload").code == 0
+    report = json.loads(layerdiff("compare", "base", "run", "--json").out)
+    assert report["verdict"] == "inconclusive"
+    assert (report["coverage"]["frames_lost"], report["coverage"]["tokens_compared"]) == (1, 16)
 
-    (refused,) = spool.refused_frames(settings.store_dir())
-    refused.write_bytes(whole)
+
+def test_refused_frames_are_sent_on_request(layerdiff, project):
+    spool.set_aside(spool_run("run")[0], "413 from a proxy")
+    assert layerdiff("upload").code == 0 and stored() == {"run": 2}
     assert layerdiff("upload", "--again").code == 0 and stored() == {"run": 3}
+    assert not list(spool.refused_frames(settings.store_dir()))
 
 
 def test_an_upload_that_fails_loses_nothing(layerdiff, project, monkeypatch):
