@@ -2,6 +2,7 @@ import base64
 import csv
 import json
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -428,6 +429,19 @@ def test_free_benchmark_of_chosen_operators(record, config):
     path = config("free_benchmark", "L1", list=["Torch.relu", "1"], pert_mode="bit_noise")
     events = record(infer(*blocks(), path)).events("check")
     assert [(e.module, "relu" in e.op, e.status) for e in events] == [("1.act", True, "passed")]
+
+
+@pytest.mark.slow
+def test_a_compiled_model_runs_as_before(record, capfd):
+    def work():
+        model, x = blocks()
+        expected, compiled = model(x), torch.compile(model, backend="eager")
+        PrecisionDebugger(level="mix").start(compiled)
+        warnings.simplefilter("error", UserWarning)
+        assert torch.equal(compiled(x), expected)
+
+    assert "1.fc" in record(work).names("module")
+    assert "operators of a compiled model" in capfd.readouterr().err
 
 
 def test_misuse_names_the_fix(record):

@@ -109,6 +109,12 @@ def test_msprobe_operators_and_backward_calls(report_of):
     assert report_of("msprobe-mix")[0][0] == "1.fc"
 
 
+def test_statistics_are_never_compared_with_rows(layerdiff):
+    for sample in ("msprobe-statistics", "msprobe-tensor"):
+        layerdiff("import", SAMPLES / sample / "baseline", "--run", sample)
+    assert layerdiff("compare", "msprobe-statistics", "msprobe-tensor")[0] == 3
+
+
 def test_a_statistics_import_says_what_it_cannot_measure(layerdiff):
     _, out, _ = layerdiff("import", SAMPLES / "msprobe-statistics/target", "--run", "target")
     assert "cannot measure cosine" in " ".join(out.split())

@@ -10,6 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from layerdiff import session
 from layerdiff.capture import control, parallel, switches, writer
 from layerdiff.capture.state import clock
+from layerdiff.capture.unseen import report_unseen
 from layerdiff.debugger import discovery
 from layerdiff.debugger.choice import as_rule
 from layerdiff.debugger.config import Config
@@ -66,8 +67,7 @@ class Conductor:
         if self._wants(self.step):
             switches.attached = True
             self._window = window
-            if self.config.level != "L0" or self.config.records("backward"):
-                self._tracker = Tracker(self.config, self.watchlist, not self._given)
+            self._track()
 
     def stop(self) -> None:
         was_recording = self._window is not None
@@ -111,6 +111,18 @@ class Conductor:
         self.stop()
         self.watchlist.close()
         self._undo.close()
+
+    def _track(self) -> None:
+        has_operators = self.config.level != "L0"
+        if self._given and all(hasattr(model, "_orig_mod") for model in self._given):
+            # The hooks would see nothing there, and torch would warn of them.
+            if has_operators:
+                report_unseen(
+                    "The operators of a compiled model are not recorded.",
+                    "Run it uncompiled, or use level L0.",
+                )
+        elif has_operators or self.config.records("backward"):
+            self._tracker = Tracker(self.config, self.watchlist, not self._given)
 
     def _for_each_model(self, action: Callable[[Module], None]) -> None:
         discovery.listen(None if self._given else action)

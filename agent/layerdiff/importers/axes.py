@@ -12,6 +12,7 @@ from layerdiff_core.rows import Rows
 
 # More rows than this are not tokens, and every one of them would cost a summary.
 _ANONYMOUS_ROWS = 1 << 16
+_STATISTICS = "statistics"
 
 
 class Axes:
@@ -40,6 +41,12 @@ class Axes:
             owners = self._axes[key][1] if key in self._axes else self._add_anonymous(key)
         return self._axes.setdefault(key, (len(self._axes), owners))[0], len(owners)
 
+    def locate_statistics(self) -> int:
+        """The axis of the one row that stands for a whole tensor. It matches no real row."""
+        if _STATISTICS not in self._axes:
+            self._axes[_STATISTICS] = len(self._axes), self._add_anonymous(1, _STATISTICS)
+        return self._axes[_STATISTICS][0]
+
     def tokens(self) -> Rows:
         return np.concatenate([np.zeros(0, TOKEN), *self._tables])
 
@@ -65,9 +72,9 @@ class Axes:
             return "last", last
         return None
 
-    def _add_anonymous(self, count: int) -> NDArray[np.int64]:
+    def _add_anonymous(self, count: int, kind: str = "dump") -> NDArray[np.int64]:
         table = np.zeros(count, TOKEN)
-        names = anonymous_names(count, "dump", self._step, count, *self._place)
+        names = anonymous_names(count, kind, self._step, count, *self._place)
         table["name"] = np.array(names, np.uint64)
         table["previous"][1:] = table["name"][:-1]
         table["id"], table["position"], table["flags"] = -1, np.arange(count), TokenFlag.ANONYMOUS

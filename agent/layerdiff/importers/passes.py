@@ -130,7 +130,7 @@ class PassBuilder:
         return tuple(added)
 
     def _add_statistics(self, given: Statistics) -> int:
-        axis, _ = self._axes.locate(given.shape, per_token=False, needed=True)
+        axis = self._axes.locate_statistics()
         segments = (Segment(math.prod(given.shape)),)
         spec = TensorSpec(given.dtype, given.shape, 1, segments, axis, statistics_only=True)
         return self._share(_Summarized(spec, statistics_row(given), np.zeros(0, TOP)))
