@@ -64,7 +64,7 @@ def test_views_filters_and_keys(page):
     assert len(trace(page)[0]) == 4
     page.keyboard.press("v")
     drawn(page)
-    expect(page.locator(".stage .xtick")).to_have_text(["norm", "attention", "mlp", "(itself)"])
+    expect(page.locator(".stage g.xtick")).to_have_text(["norm", "attention", "mlp", "(itself)"])
     page.keyboard.press("v")
     page.keyboard.press("f")
     assert len(row_names(page)) == 58
@@ -133,7 +133,7 @@ def test_a_running_job_updates_its_page(page, site):
     expect(page.locator("#culprits")).not_to_contain_text(CULPRIT)
     site.send(rest)
     expect(page.locator("#culprits")).to_contain_text(CULPRIT)
-    expect(page.locator(".stage .xtick")).to_have_count(26)
+    expect(page.locator(".stage g.xtick")).to_have_count(26)
 
 
 def test_a_wrong_name_says_what_to_do(page):

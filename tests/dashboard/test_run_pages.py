@@ -96,7 +96,7 @@ def test_history_names_the_run_that_broke_it(page):
     expect(page.locator(".notice")).to_have_text(
         "The latest regression starts with broken, after same. At fault: blocks.5.mlp"
     )
-    expect(page.locator(".xtick")).to_have_text(["base", "same", "broken", "nan"])
+    expect(page.locator("g.xtick")).to_have_text(["base", "same", "broken", "nan"])
     expect(row(page, "broken")).to_contain_text("≈ 0.")
     page.get_by_label("Module").select_option("blocks.4.mlp")
     expect(row(page, "broken")).to_contain_text("identical")

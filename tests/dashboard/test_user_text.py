@@ -32,7 +32,7 @@ def runs(site):
     ("path", "query", "place"),
     [
         ("./", {"project": MARKUP}, "td.name .chip"),
-        ("history", {"project": MARKUP}, ".xtick"),
+        ("history", {"project": MARKUP}, "g.xtick"),
         ("module", {**PAIR, "module": MODULE}, ".token"),
         ("run", {**RUN, "tab": "checks"}, "tbody"),
         ("run", {**RUN, "tab": "metrics"}, ".legendtext"),
@@ -48,7 +48,7 @@ def check_comparison(page):
     expect(page.locator("h1")).to_have_text(f"{MARKUP} against base")
     expect(page.locator("#culprits")).to_contain_text(MODULE)
     drawn(page)
-    expect(page.locator(".stage .xtick").first).to_contain_text("<b>%{y}")
+    expect(page.locator(".stage g.xtick").first).to_contain_text("<b>%{y}")
     page.mouse.move(*cell_centre(page, MODULE, 3))
     expect(page.locator(".tooltip .token")).to_have_text(f"{MARKUP}3")
     expect(page.locator(INJECTED)).to_have_count(0)
@@ -58,7 +58,7 @@ def test_comparison(page):
     page.goto(f"compare?{urlencode(PAIR)}")
     check_comparison(page)
     page.get_by_label("Request").select_option(f"{MARKUP}-second")
-    expect(page.locator(".stage .xtick")).to_have_count(13)
+    expect(page.locator(".stage g.xtick")).to_have_count(13)
 
 
 def test_export(context, site, tmp_path):

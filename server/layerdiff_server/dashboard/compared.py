@@ -56,7 +56,11 @@ _opened: Recent[Compared] = Recent(8)
 def open_comparison(store: Store, pairing: Pairing, stored: StoredComparison) -> Compared:
     def build() -> Compared:
         report = stored.report()
-        parts = [_part(stored, place, tile) for place, tile in enumerate(stored.tiles(()))]
+        parts: list[Part] = []
+        for place, tile in enumerate(stored.tiles(())):
+            if parts and tile.modules == parts[-1].modules:
+                tile.modules = parts[-1].modules  # a long run has thousands of equal lists
+            parts.append(_part(stored, place, tile))
         subject = Subject(
             sheet=Sheet(parts, [layer.module for layer in report.layers]),
             classes={layer.module: layer.cls for layer in report.layers},
@@ -71,7 +75,7 @@ def open_comparison(store: Store, pairing: Pairing, stored: StoredComparison) ->
 def comparison_measures(layers: Iterable[Layer]) -> dict[str, Measure]:
     """A heatmap is only as precise as its least precise module."""
     found = {layer.precision.get("rel_l2", "estimate") for layer in layers if not layer.identical}
-    weakest = next((precision for precision in _WEAKEST_FIRST if precision in found), "exact")
+    weakest: Precision = min(found, key=_WEAKEST_FIRST.index, default="exact")
     return {
         name: replace(measure, precision=weakest) if measure.precision == "estimate" else measure
         for name, measure in COMPARISON.items()

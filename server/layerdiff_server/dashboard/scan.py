@@ -19,7 +19,7 @@ from layerdiff_server.dashboard.grid.heatmap import Subject
 from layerdiff_server.dashboard.grid.measures import Array
 from layerdiff_server.dashboard.grid.sheet import STATE, Part, Sheet
 
-# Decoding frames are small, and a part for each would make every heatmap slow.
+# Frames of decode steps are small, and a part for each would make every heatmap slow.
 _BATCH_BYTES = 16 << 20
 
 

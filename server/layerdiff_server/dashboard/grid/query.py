@@ -8,23 +8,23 @@ Window = Annotated[str, Field(pattern=r"^([0-9]{1,12}-[0-9]{1,12})?$")]  # "star
 
 
 class GridQuery(BaseModel):
-    metric: str = Field("", max_length=100)
+    metric: str = Field(default="", max_length=100)
     error: Literal["total", "added"] = "total"
     view: Literal["tokens", "types", "steps"] = "tokens"
 
     fold: Literal["auto", "all", "none"] = "auto"
     flip: list[str] = []  # blocks folded the other way than `fold` says
 
-    modules: str = Field("", max_length=1000)
+    modules: str = Field(default="", max_length=1000)
     request: str | None = None
     phase: Literal["", "prefill", "decode"] = ""
-    rank: int | None = Field(None, ge=0, lt=1 << 20)
+    rank: int | None = Field(default=None, ge=0, lt=1 << 20)
     context: list[str] = []  # "key=value"
 
     x: Window = ""
     y: Window = ""
-    width: int = Field(400, ge=1, le=2000)  # the most bins that the screen can show
-    height: int = Field(300, ge=1, le=2000)
+    width: int = Field(default=400, ge=1, le=2000)  # the most bins that the screen can show
+    height: int = Field(default=300, ge=1, le=2000)
 
 
 class CellQuery(GridQuery):

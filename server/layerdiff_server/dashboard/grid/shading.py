@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from layerdiff_server.dashboard.grid.measures import Array, Measure
 
 LEVELS = 255
-LEAST_DECADES = 2  # or uniform rounding noise would be stretched into an alarming picture
+RELATIVE_DECADES = 2  # the narrowest scale of a relative error
 MOST_DECADES = 9
 
 
@@ -27,21 +27,27 @@ def shade(severity: Array, measure: Measure) -> tuple[NDArray[np.uint8], list[Ti
     if not len(positive):
         return _levels(np.isposinf(severity).astype(float)), []
     high = math.log10(min(float(positive.max()), measure.ceiling))
-    low = math.log10(float(np.percentile(positive, 2)))
-    low = math.floor(min(max(low, high - MOST_DECADES), high))
-    # A narrow range widens upwards, but a relative error of 1 is as bad as it looks.
-    widened = low + LEAST_DECADES if measure.ceiling == np.inf else min(low + LEAST_DECADES, 0)
-    high = max(math.ceil(high), widened)
-    low = min(low, high - LEAST_DECADES)
-    decades = np.arange(low, high + 1, math.ceil((high - low) / 5))
+    low = min(max(math.log10(float(np.percentile(positive, 4))), high - MOST_DECADES), high)
+    if measure.ceiling < np.inf:
+        # Uniform rounding noise stays pale, but a relative error of 1 is as bad as it looks.
+        high = max(high, min(low + RELATIVE_DECADES, 0))
+        low = min(low, high - RELATIVE_DECADES)
+    low = min(low, high - 1)
     with np.errstate(divide="ignore", invalid="ignore"):
         places = (np.log10(severity) - low) / (high - low)
-    ticks = [
-        Tick(float(decade - low) / (high - low), float(value))
-        for decade, value in zip(decades, measure.shown(10.0**decades), strict=True)
+    return _levels(places), _ticks(low, high, measure)
+
+
+def _ticks(low: float, high: float, measure: Measure) -> list[Tick]:
+    decades = np.arange(math.floor(low), math.floor(high) + 1, math.ceil((high - low) / 5))
+    marks = np.outer(10.0**decades, [1, 3] if high - low < 2.5 else [1]).ravel()
+    places = (np.log10(marks) - low) / (high - low)
+    return [
+        Tick(float(place), float(value))
+        for place, value in zip(places, measure.shown(marks), strict=True)
+        if 0 <= round(place, 6) <= 1
     ]
-    return _levels(places), ticks
 
 
 def _levels(places: Array) -> NDArray[np.uint8]:
-    return np.rint(np.clip(np.nan_to_num(places), 0, 1) * LEVELS).astype(np.uint8)
+    return np.asarray(np.rint(np.clip(np.nan_to_num(places), 0, 1) * LEVELS), np.uint8)

@@ -31,13 +31,15 @@ class Sheet:
     def __init__(self, parts: Sequence[Part], order: Sequence[str] = ()) -> None:
         """Modules named in `order` come first, in that order."""
         self.parts = list(parts)
-        present = dict.fromkeys(module for part in parts for module in part.modules)
+        lists = {id(part.modules): part.modules for part in parts}  # parts often share one
+        present = dict.fromkeys(module for modules in lists.values() for module in modules)
         self.modules = list(dict.fromkeys([*(m for m in order if m in present), *present]))
         self.module_index = {module: index for index, module in enumerate(self.modules)}
-        self._part_modules = [
-            np.array([self.module_index[module] for module in part.modules], np.intp)
-            for part in parts
-        ]
+        indices = {
+            key: np.array([self.module_index[module] for module in modules], np.intp)
+            for key, modules in lists.items()
+        }
+        self._part_modules = [indices[id(part.modules)] for part in parts]
         self._starts = np.cumsum([0, *(len(part.columns) for part in parts)])
         self.columns: Rows = np.concatenate([np.zeros(0, COLUMN), *(p.columns for p in parts)])
 

@@ -29,7 +29,7 @@ _neighbours: Recent[tuple[list[str], list[str]]] = Recent(64)
 
 
 class SeriesQuery(GridQuery):
-    at: int | None = Field(None, ge=0)  # the chosen token's column in the sheet
+    at: int | None = Field(default=None, ge=0)  # the chosen token's column in the sheet
 
 
 def _module(compared: Latest, module: str) -> str:
@@ -77,8 +77,11 @@ def module_elements(
 ) -> Response:
     """Null unless both runs kept the module's whole output."""
     runs = pairing.baseline, pairing.candidate
+    baseline, candidate = map(ctx.source, runs)
+    if not (baseline.keys_with_whole_tensors() and candidate.keys_with_whole_tensors()):
+        return answer(None)  # known without reading a frame
     key = module, *((run.id, run.frames) for run in runs)
-    pair = _whole_pairs.get(key, lambda: whole_pair(*map(ctx.source, runs), module))
+    pair = _whole_pairs.get(key, lambda: whole_pair(baseline, candidate, module))
     if pair is None or not pair.baseline.size:
         return answer(None)
     texts = [token_text(token, compared.subject.texts) for token in pair.token_ids.tolist()]

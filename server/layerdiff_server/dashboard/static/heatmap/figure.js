@@ -34,7 +34,7 @@ function columnTicks({ headings, title }, cellWidth) {
   });
   const longest = Math.max(...texts.map((text) => text.length));
   const upright = named || worded;
-  return { places, texts, angle: upright ? -90 : 0, room: upright ? 12 + longest * 5.4 : 24 };
+  return { places, texts, angle: upright ? -90 : 0, room: upright ? 12 + longest * 5 : 24 };
 }
 
 export function figure(heatmap, size) {
@@ -119,7 +119,10 @@ function dividers(headings) {
   return places.map((index) => ({
     type: "line",
     yref: "paper",
-    ...{ x0: index - 0.5, x1: index - 0.5, y0: 0, y1: 1 },
+    x0: index - 0.5,
+    x1: index - 0.5,
+    y0: 0,
+    y1: 1,
     line: { color: color("text"), width: 1 },
   }));
 }

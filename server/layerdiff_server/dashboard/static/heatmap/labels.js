@@ -9,7 +9,8 @@ export function rowLabels(heatmap, size, onFold) {
   const marks = new Map(heatmap.marks.toReversed().map((mark) => [mark.row, mark.module]));
   const thinned = size.cellHeight < LABEL_HEIGHT;
   const height = Math.max(size.cellHeight, LABEL_HEIGHT);
-  const starts = (row) => headings[row].block == null || headings[row].block !== headings[row - 1]?.block;
+  const starts = (row) =>
+    headings[row].block == null || headings[row].block !== headings[row - 1]?.block;
 
   // Where they do not all fit, culprits come first, then the tops of blocks.
   const shown = [];
@@ -19,29 +20,31 @@ export function rowLabels(heatmap, size, onFold) {
     if (!thinned || shown.every(clear)) shown.push(row);
   }
 
-  const labels = shown.sort((a, b) => a - b).map((row) => {
-    const heading = headings[row];
-    const { block, folded } = heading;
-    const name = thinned && marks.has(row) && !folded ? marks.get(row) : heading.label;
-    const inside = block != null && name.startsWith(`${block}.`);
-    return el(
-      block != null && onFold ? "button.row-label" : ".row-label",
-      {
-        class: marks.has(row) && "culprit",
-        title: span(heading, moduleName),
-        style: { top: `${(row + 0.5) * size.cellHeight - height / 2}px`, height: `${height}px` },
-        ...(block != null && {
-          onclick: () => onFold?.(block),
-          "aria-expanded": String(!folded),
-          "data-key": starts(row) && `block:${block}`,
-          tabindex: starts(row) ? null : -1,
-        }),
-      },
-      el("span.chevron", block != null && starts(row) && (folded ? "▸" : "▾")),
-      inside && el("span.prefix", `${block}.`),
-      el("span.name", inside ? name.slice(block.length + 1) : moduleName(name)),
-    );
-  });
+  const labels = shown
+    .sort((a, b) => a - b)
+    .map((row) => {
+      const heading = headings[row];
+      const { block, folded } = heading;
+      const name = thinned && marks.has(row) && !folded ? marks.get(row) : heading.label;
+      const inside = block != null && name.startsWith(`${block}.`);
+      return el(
+        block != null && onFold ? "button.row-label" : ".row-label",
+        {
+          class: marks.has(row) && "culprit",
+          title: span(heading, moduleName),
+          style: { top: `${(row + 0.5) * size.cellHeight - height / 2}px`, height: `${height}px` },
+          ...(block != null && {
+            onclick: () => onFold?.(block),
+            "aria-expanded": String(!folded),
+            "data-key": starts(row) && `block:${block}`,
+            tabindex: starts(row) ? null : -1,
+          }),
+        },
+        el("span.chevron", block != null && starts(row) && (folded ? "▸" : "▾")),
+        inside && el("span.prefix", `${block}.`),
+        el("span.name", inside ? name.slice(block.length + 1) : moduleName(name)),
+      );
+    });
   return [labels, heatmap.kl && klLabel(heatmap.kl, size)];
 }
 

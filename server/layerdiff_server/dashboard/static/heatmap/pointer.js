@@ -23,7 +23,8 @@ export function createPointer(shown, { onPoint, onLeave, onOpen, onZoom }) {
   let pressed = null;
   let opening;
 
-  const counts = () => [shown().heatmap.rows, shown().heatmap.columns].map((a) => a.headings.length);
+  const counts = () =>
+    [shown().heatmap.rows, shown().heatmap.columns].map((a) => a.headings.length);
 
   function within(row, column) {
     const [rows, columns] = counts();
@@ -33,7 +34,10 @@ export function createPointer(shown, { onPoint, onLeave, onOpen, onZoom }) {
   function cellAt({ clientX, clientY }) {
     const { left, top } = node.getBoundingClientRect();
     const { cellWidth, cellHeight } = shown().size;
-    return within(Math.floor((clientY - top) / cellHeight), Math.floor((clientX - left) / cellWidth));
+    return within(
+      Math.floor((clientY - top) / cellHeight),
+      Math.floor((clientX - left) / cellWidth),
+    );
   }
 
   function point(cell, event) {
@@ -80,7 +84,10 @@ export function createPointer(shown, { onPoint, onLeave, onOpen, onZoom }) {
     brush.hidden = !area;
     if (!area) return point(cellAt(event), event);
     const [[row, bottom], [column, right]] = [area.rows, area.columns];
-    Object.assign(brush.style, cellBox({ row, column }, shown().size, bottom - row, right - column));
+    Object.assign(
+      brush.style,
+      cellBox({ row, column }, shown().size, bottom - row, right - column),
+    );
     leave();
   });
   node.addEventListener("pointerup", (event) => {
@@ -91,7 +98,11 @@ export function createPointer(shown, { onPoint, onLeave, onOpen, onZoom }) {
     brush.hidden = true;
     clearTimeout(opening);
     if (!area) opening = setTimeout(onOpen, DOUBLE_CLICK, cell);
-    else onZoom({ y: area.rows.map((i) => rows.edges[i]), x: area.columns.map((i) => columns.edges[i]) });
+    else
+      onZoom({
+        y: area.rows.map((i) => rows.edges[i]),
+        x: area.columns.map((i) => columns.edges[i]),
+      });
   });
   node.addEventListener("dblclick", () => {
     clearTimeout(opening);

@@ -55,7 +55,9 @@ export function createToolbar({ metrics, addedMetrics, views = true }) {
   shortcut("m", "Next metric", () => cycle("metric", offered()));
   if (addedMetrics) shortcut("a", "Total or added error", () => cycle("error", ERRORS, keepable()));
   if (views) shortcut("v", "Next view", () => cycle("view", VIEWS, WHOLE));
-  shortcut("f", "Fold or unfold all blocks", () => fold(address.get("fold") === "none" ? "all" : "none"));
+  shortcut("f", "Fold or unfold all blocks", () =>
+    fold(address.get("fold") === "none" ? "all" : "none"),
+  );
   address.watch(GRID_PARAMETERS, render);
   render();
   return {
@@ -77,6 +79,11 @@ export function tokenFilters({ requests, phases, ranks, contexts }, also = { x: 
     menu("request", "Request", requests.filter(Boolean), (request) => shorten(request, 48)),
     menu("phase", "Phase", phases, String),
     menu("rank", "Rank", ranks, (rank) => `rank ${rank}`),
-    multiple("context", "Context", contexts.map((pair) => [pair, shorten(pair, 48)]), also),
+    multiple(
+      "context",
+      "Context",
+      contexts.map((pair) => [pair, shorten(pair, 48)]),
+      also,
+    ),
   ];
 }

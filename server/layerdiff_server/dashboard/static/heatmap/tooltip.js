@@ -30,7 +30,8 @@ export function describeBin(heatmap, { row, column }, stateNames) {
   const heading = heatmap.columns.headings[column];
   const cell = row * heatmap.columns.headings.length + column;
   const state = heatmap.states[cell];
-  const value = format.sign(heatmap.precision, heatmap.metric) + reading(heatmap, heatmap.values[cell]);
+  const value =
+    format.sign(heatmap.precision, heatmap.metric) + reading(heatmap, heatmap.values[cell]);
   const kl = heatmap.kl?.[column];
   return [
     el("strong", span(heatmap.rows.headings[row], format.moduleName)),
@@ -52,7 +53,9 @@ export function describeCell(heatmap, { column }, detail, stateNames) {
       ? [`step ${token.step}`]
       : [`position ${token.position}`, `step ${token.step}`, token.phase];
   const context = Object.entries(token.context).map(([key, value]) => `${key}=${value}`);
-  const origin = [token.request, token.rank > 0 && `rank ${token.rank}`, ...context].filter(Boolean);
+  const origin = [token.request, token.rank > 0 && `rank ${token.rank}`, ...context].filter(
+    Boolean,
+  );
   const numbers = detail.readings.filter(({ value }) => value != null && state !== STATE.IDENTICAL);
   return [
     el("strong", format.moduleName(detail.module)),
@@ -64,11 +67,15 @@ export function describeCell(heatmap, { column }, detail, stateNames) {
         item.label,
         format.sign(item.precision, item.metric) + reading(item, item.value),
       ]),
-      kl != null && heatmap.columns.headings[column].size === 1 &&
-        ["Output KL", format.measured(kl, "bound", "kl")],
+      kl != null &&
+        heatmap.columns.headings[column].size === 1 && [
+          "Output KL",
+          format.measured(kl, "bound", "kl"),
+        ],
     ]),
     detail.among > 1 && el("p.muted", `The worst of ${format.count(detail.among)} here`),
   ];
 }
 
-const stateLine = (state, names) => el("p", el("i.swatch", { class: `state-${state}` }), names[state]);
+const stateLine = (state, names) =>
+  el("p", el("i.swatch", { class: `state-${state}` }), names[state]);

@@ -9,6 +9,7 @@ import { figure, measure, screenHeight } from "./figure.js";
 import { outlines, rowLabels } from "./labels.js";
 import { legend } from "./legend.js";
 import { createPointer } from "./pointer.js";
+import { drawTextures } from "./textures.js";
 import { createTooltip, describeBin, describeCell } from "./tooltip.js";
 
 export const TOKEN_FILTERS = ["request", "phase", "rank", "context"];
@@ -27,11 +28,12 @@ export function createHeatmap({ load, loadCell, onOpen, stateNames, markName, pa
   const labels = el(".row-labels");
   const backdrop = el(".backdrop");
   const plot = el(".plot");
+  const textures = el("canvas.textures");
   const marks = el(".marks");
   const message = el(".slot");
   const tooltip = createTooltip();
   const pointer = createPointer(() => shown, { onPoint, onLeave, onOpen: open, onZoom });
-  const stage = el(".stage", backdrop, plot, marks, pointer.node);
+  const stage = el(".stage", backdrop, plot, textures, marks, pointer.node);
   const body = el(".heatmap-body", labels, stage);
   const hint = el(".heatmap-hint");
   const node = el(".heatmap", key, message, body, hint, tooltip.node);
@@ -39,12 +41,14 @@ export function createHeatmap({ load, loadCell, onOpen, stateNames, markName, pa
   const names = parameters ?? GRID_PARAMETERS;
   let shown = null;
   let pointed = null;
+  let loading = 0;
 
   async function refresh() {
     if (!node.isConnected) return;
     const width = stage.clientWidth;
     const bins = (pixels) => Math.min(Math.max(Math.floor(pixels / BIN_PIXELS), 1), 2000);
     const query = { ...address.pick(...names), width: bins(width), height: bins(screenHeight()) };
+    loading++;
     node.setAttribute("aria-busy", "true");
     try {
       const loaded = await loadLatest(query);
@@ -53,8 +57,9 @@ export function createHeatmap({ load, loadCell, onOpen, stateNames, markName, pa
     } catch (error) {
       showInstead(problem(error));
       if (error.status === undefined) throw error;
+    } finally {
+      if (!--loading) node.setAttribute("aria-busy", "false");
     }
-    node.setAttribute("aria-busy", "false");
   }
 
   async function show(heatmap, query, width) {
@@ -71,7 +76,9 @@ export function createHeatmap({ load, loadCell, onOpen, stateNames, markName, pa
     fill(key, legend(heatmap, stateNames, markName));
     fill(labels, rowLabels(heatmap, size, flip));
     fill(marks, outlines(heatmap, size));
+    marks.classList.toggle("thin", size.cellHeight < 6 && heatmap.marks[0]?.column == null);
     fill(hint, hints(heatmap));
+    drawTextures(textures, heatmap, size);
     backdrop.hidden = !hasHoles(heatmap);
     for (const layer of [backdrop, pointer.node]) layer.style.height = `${size.height}px`;
     stage.style.height = `${size.height + size.below + size.ticks.room}px`;
@@ -87,7 +94,10 @@ export function createHeatmap({ load, loadCell, onOpen, stateNames, markName, pa
     const zoomed = address.has("x") || address.has("y");
     const reset = () => onZoom({ x: null, y: null });
     return [
-      el("span", `Across: ${columns.title}. Drag to zoom${onOpen ? ", click a cell to open it" : ""}.`),
+      el(
+        "span",
+        `Across: ${columns.title}. Drag to zoom${onOpen ? ", click a cell to open it" : ""}.`,
+      ),
       zoomed && el("button.small", { onclick: reset }, "Reset zoom"),
     ];
   }

@@ -15,7 +15,10 @@ export async function request(method, path, { values, body } = {}) {
   try {
     response = await fetch(url(path, values), {
       method,
-      headers: { "X-Requested-With": "layerdiff", ...(body && { "Content-Type": "application/json" }) },
+      headers: {
+        "X-Requested-With": "layerdiff",
+        ...(body && { "Content-Type": "application/json" }),
+      },
       body: body && JSON.stringify(body),
     });
   } catch {

@@ -17,10 +17,14 @@ export function el(spec, ...children) {
   return node;
 }
 
-/** Replace a node's children. Focus stays on the control with the same `data-key`. */
+/** Replace a node's children. Open details stay open, and focus keeps its `data-key`. */
 export function fill(node, ...children) {
   const key = node.contains(document.activeElement) && document.activeElement.dataset.key;
+  const open = [...node.querySelectorAll("details[open] > summary")].map((s) => s.textContent);
   node.replaceChildren(...present(children));
+  for (const summary of open.length ? node.querySelectorAll("summary") : []) {
+    summary.parentNode.open = open.includes(summary.textContent);
+  }
   if (key) node.querySelector(`[data-key="${CSS.escape(key)}"]`)?.focus({ preventScroll: true });
   return node;
 }

@@ -34,7 +34,10 @@ export const moduleName = (module) => module || "(root)";
 
 /** A token with its white space made visible. */
 export function token(text) {
-  return text.replaceAll("\n", "↵").replaceAll("\t", "⇥").replace(/^ +| +$/g, (s) => "·".repeat(s.length));
+  return text
+    .replaceAll("\n", "↵")
+    .replaceAll("\t", "⇥")
+    .replace(/^ +| +$/g, (s) => "·".repeat(s.length));
 }
 
 export const shorten = (text, length) =>

@@ -18,7 +18,8 @@ const TONES = {
   error: "bad",
 };
 
-export const badge = (text, tone = "plain", title) => el("span.badge", { class: tone, title }, text);
+export const badge = (text, tone = "plain", title) =>
+  el("span.badge", { class: tone, title }, text);
 export const statusBadge = (status) => badge(status, TONES[status]);
 export const liveBadge = () => badge("Live", "live", "Frames are arriving");
 

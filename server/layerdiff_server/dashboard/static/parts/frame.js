@@ -57,7 +57,8 @@ function projectMenu() {
     option(current),
   );
   api.get("projects", { limit: 1000 }).then(
-    ({ items }) => fill(menu, [...new Set([current, ...items.map((p) => p.name)])].sort().map(option)),
+    ({ items }) =>
+      fill(menu, [...new Set([current, ...items.map((p) => p.name)])].sort().map(option)),
     () => (menu.disabled = true), // the page's own request reports the cause
   );
   return menu;

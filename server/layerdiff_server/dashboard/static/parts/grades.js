@@ -28,6 +28,7 @@ export const METRICS = {
 
 export function layerMetric(layer, metric) {
   if (layer.identical && metric === "snr_db") return "∞";
+  if (layer.identical && metric === "gain") return "–";
   const usual = metric.endsWith("row_rel_l2") ? layer.precision.rel_l2 : undefined;
   return measured(layer[metric], layer.precision[metric] ?? usual, metric, METRICS[metric]?.[1]);
 }

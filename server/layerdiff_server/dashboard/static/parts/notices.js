@@ -11,7 +11,11 @@ export function prose(text) {
 export const problem = (error) => el("p.notice.error", { role: "alert" }, prose(error.message));
 
 export function empty(title, ...advice) {
-  return el(".empty", el("h3", title), advice.map((line) => line.nodeType ? line : el("p", prose(line))));
+  return el(
+    ".empty",
+    el("h3", title),
+    advice.map((line) => (line.nodeType ? line : el("p", prose(line)))),
+  );
 }
 
 export function progress(label, fraction) {

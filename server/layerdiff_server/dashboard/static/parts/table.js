@@ -10,7 +10,13 @@ export function table(columns, rows, { heading = (column) => column.title, rowCl
     ".table",
     el(
       "table",
-      el("thead", el("tr", columns.map((c) => el("th", { class: classOf(c) }, heading(c))))),
+      el(
+        "thead",
+        el(
+          "tr",
+          columns.map((c) => el("th", { class: classOf(c) }, heading(c))),
+        ),
+      ),
       el(
         "tbody",
         rows.map((row) =>
@@ -26,8 +32,8 @@ export function table(columns, rows, { heading = (column) => column.title, rowCl
 }
 
 /** Sorts by the address's `sort`, a column's key, falling unless it starts with "+". */
-export function sortedTable(columns, rows, { fallback, offset, limit, rowClass }) {
-  const current = address.get("sort", fallback);
+export function sortedTable(columns, rows, { offset, limit }) {
+  const current = address.get("sort");
   const rising = current.startsWith("+");
   const sorter = columns.find((column) => column.key === current.replace("+", ""));
   const ordered = !sorter
@@ -48,7 +54,7 @@ export function sortedTable(columns, rows, { fallback, offset, limit, rowClass }
       column === sorter && (rising ? " ↑" : " ↓"),
     );
   }
-  return table(columns, ordered.slice(offset, offset + limit), { heading, rowClass });
+  return table(columns, ordered.slice(offset, offset + limit), { heading });
 }
 
 export const currentOffset = () => Math.max(parseInt(address.get("offset"), 10) || 0, 0);

@@ -37,7 +37,8 @@ export function createBoard({ load, loadCell, moduleAddress }) {
   const [depth, key] = [el(".chart.depth"), el(".keys")];
   const depthCard = card(["Error against depth", el("span.aside", "relative L2")], key, depth);
   const [verdict, cards, layers] = [el(".slot"), el(".slot"), el(".slot")];
-  const node = el(".slot", verdict, el(".columns", mapCard, el("aside", depthCard, cards)), layers);
+  const columns = el(".columns", el(".pile", mapCard, layers), el("aside", depthCard, cards));
+  const node = el(".slot", verdict, columns);
   let report;
 
   function moduleLink(module) {
@@ -52,13 +53,10 @@ export function createBoard({ load, loadCell, moduleAddress }) {
   async function show(view) {
     report = view.report;
     fill(verdict, verdictCard(report, moduleLink));
-    fill(
-      cards,
-      healthCard("Health of the candidate", report.health),
-      differencesCard(report),
-      outputCard(report),
-      coverageCard(report),
-    );
+    const around = [differencesCard(report), coverageCard(report), outputCard(report)];
+    const health = healthCard("Health of the candidate", report.health);
+    const urgent = report.health.some(({ severity }) => severity === "error");
+    fill(cards, urgent ? [health, around] : [around, health]);
     showLayers();
     fill(key, depthKey(report));
     depthCard.hidden = !hasDepthCurve(report);

@@ -1,7 +1,6 @@
 // Around the verdict: the effect on the output, what was compared, and what else differs.
 import { el } from "../../lib/dom.js";
 import * as format from "../../lib/format.js";
-import { badge } from "../../parts/badges.js";
 import { card, facts } from "../../parts/cards.js";
 import { prose } from "../../parts/notices.js";
 
@@ -48,7 +47,10 @@ function moduleList(description, modules) {
   return el(
     "details",
     el("summary", `${format.plural(modules.length, "module")} ${description}`),
-    el("ul.scroll", modules.map((module) => el("li", el("code", format.moduleName(module))))),
+    el(
+      "ul.scroll",
+      modules.map((module) => el("li", el("code", format.moduleName(module)))),
+    ),
   );
 }
 
@@ -63,7 +65,7 @@ function describeSplit({ position, baseline_token, candidate_token, near_tie }) 
 export function differencesCard({ differences }) {
   const groups = Object.entries(KINDS).map(([kind, title]) => {
     const items = differences.filter((difference) => difference.kind === kind);
-    return items.length > 0 && [el("h3", title, " ", badge(format.count(items.length))), limited(items.map(describeDifference))];
+    return items.length > 0 && [el("h3", title), limited(items.map(describeDifference))];
   });
   return card(
     "Differences",
@@ -73,7 +75,10 @@ export function differencesCard({ differences }) {
 
 function describeDifference({ key, baseline, candidate, note }) {
   const text = (value) =>
-    format.shorten(value == null ? "unset" : typeof value === "string" ? value : JSON.stringify(value), 200);
+    format.shorten(
+      value == null ? "unset" : typeof value === "string" ? value : JSON.stringify(value),
+      200,
+    );
   return el(
     "li",
     el("code", key),
@@ -88,6 +93,10 @@ function limited(items) {
   return [
     items.length > 0 && el("ul.stack", items.slice(0, SHOWN)),
     rest.length > 0 &&
-      el("details", el("summary", `${format.count(rest.length)} more`), el("ul.stack.scroll", rest)),
+      el(
+        "details",
+        el("summary", `${format.count(rest.length)} more`),
+        el("ul.stack.scroll", rest),
+      ),
   ];
 }

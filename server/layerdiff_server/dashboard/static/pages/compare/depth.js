@@ -36,7 +36,7 @@ function figure({ layers, culprits }) {
   const drawn = [...typical, ...worst, ...noise].filter(Boolean);
   const least = Math.log10(drawn.reduce((a, b) => Math.min(a, b), drawn[0] ?? 0.01));
   const most = Math.log10(drawn.reduce((a, b) => Math.max(a, b), drawn[0] ?? 1));
-  const margin = Math.max((most - least) / 10, 0.3);
+  const margin = Math.max((most - least) / 10, 0.3, (2.2 - (most - least)) / 2);
   const [low, high] = [least - margin, most + margin];
   const text = layers.map(
     (layer) =>
@@ -48,13 +48,23 @@ function figure({ layers, culprits }) {
   );
   const mode = layers.length < 40 ? "lines+markers" : "lines";
   const line = (name, y, shade, width) => ({
-    ...{ x, y, name, text, mode, hoverinfo: "text" },
+    x,
+    y,
+    name,
+    text,
+    mode,
+    hoverinfo: "text",
     line: { color: color(shade), width },
     marker: { size: 4 },
   });
   const points = (name, indices, y, marker) =>
     indices.length > 0 && {
-      ...{ x: indices, y: indices.map(y), name, marker, mode: "markers", hoverinfo: "text" },
+      x: indices,
+      y: indices.map(y),
+      name,
+      marker,
+      mode: "markers",
+      hoverinfo: "text",
       text: indices.map((index) => text[index]),
     };
   const blamed = new Set(culprits.map((culprit) => culprit.module));
@@ -62,33 +72,53 @@ function figure({ layers, culprits }) {
   return {
     traces: [
       {
-        ...{ x, y: noise, name: "Noise", mode: "lines", hoverinfo: "skip", connectgaps: true },
+        x,
+        y: noise,
+        name: "Noise",
+        mode: "lines",
+        hoverinfo: "skip",
+        connectgaps: true,
         fill: "tozeroy",
         fillcolor: color("band"),
         line: { width: 0, shape: "hvh" },
       },
       line("Worst token", worst, "series-faint", 1),
       line("Median", typical, "series-1", 1.4),
-      points("Identical", x.filter((i) => layers[i].identical), () => 10 ** (low + (high - low) / 50), {
-        color: color("muted"),
-        symbol: "square",
-        size: 3,
-      }),
-      points("NaN or Inf", x.filter((i) => layers[i].nonfinite_rows), () => top, {
-        color: color("nonfinite"),
-        symbol: "square",
-        size: 4,
-      }),
-      points("Culprit", x.filter((i) => blamed.has(layers[i].module)), (i) => worst[i] ?? typical[i] ?? top, {
-        color: color("culprit"),
-        symbol: "diamond",
-        size: 9,
-        line: { color: color("surface"), width: 1 },
-      }),
+      points(
+        "Identical",
+        x.filter((i) => layers[i].identical),
+        () => 10 ** (low + (high - low) / 50),
+        {
+          color: color("muted"),
+          symbol: "square",
+          size: 3,
+        },
+      ),
+      points(
+        "NaN or Inf",
+        x.filter((i) => layers[i].nonfinite_rows),
+        () => top,
+        {
+          color: color("nonfinite"),
+          symbol: "square",
+          size: 4,
+        },
+      ),
+      points(
+        "Culprit",
+        x.filter((i) => blamed.has(layers[i].module)),
+        (i) => worst[i] ?? typical[i] ?? top,
+        {
+          color: color("culprit"),
+          symbol: "diamond",
+          size: 9,
+          line: { color: color("surface"), width: 1 },
+        },
+      ),
     ].filter(Boolean),
     layout: {
       xaxis: axis({ title: "modules, in the order they finish", showgrid: false }),
-      yaxis: axis({ type: "log", range: [low, high], ...(high - low > 2 && high - low < 7 && { dtick: 1 }) }),
+      yaxis: axis({ type: "log", range: [low, high], dtick: Math.ceil((high - low) / 6) }),
       showlegend: false,
     },
   };

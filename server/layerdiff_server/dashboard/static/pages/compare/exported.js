@@ -11,15 +11,22 @@ async function load(query) {
   const value = (key, fallback) => query[key]?.[0] ?? fallback;
   const key = [value("view", "tokens"), value("error", "total"), value("metric", "rel_l2")];
   return regroup(heatmaps[key.join("/")] ?? heatmaps["tokens/total/rel_l2"], {
-    ...{ modules: value("modules", ""), fold: value("fold", "auto"), flip: query.flip ?? [] },
-    ...{ x: value("x"), y: value("y"), height: query.height },
+    modules: value("modules", ""),
+    fold: value("fold", "auto"),
+    flip: query.flip ?? [],
+    x: value("x"),
+    y: value("y"),
+    height: query.height,
   });
 }
 
 const board = createBoard({ load });
 setTitle(`${report.candidate.name} against ${report.baseline.name}`);
 frame(null, { exported: true }).append(
-  el("header.page-head", pairTitle(name(report.candidate), name(report.baseline), name(report.noise))),
+  el(
+    "header.page-head",
+    pairTitle(name(report.candidate), name(report.baseline), name(report.noise)),
+  ),
   board.node,
 );
 board.show({ report });

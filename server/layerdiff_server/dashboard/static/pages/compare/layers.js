@@ -13,19 +13,27 @@ const PAGE = 15;
 const GRADES = ["safe", "warn", "fail"];
 const NUMBERS = ["rel_l2", "median_row_rel_l2", "worst_row_rel_l2", "gain", "snr_db", "cosine"];
 
+const concern = (layer) => (layer.identical ? -1 : (layer.gain ?? 0));
+
+/** Until the reader sorts it, culprits lead, then the modules with the most gain. */
 export function layersCard(report, moduleLink) {
   if (!report.layers.length) return null;
   const blamed = new Set(report.culprits.map((culprit) => culprit.module));
   const grade = address.get("grade");
   const rows = report.layers
     .map((layer, order) => ({ ...layer, order }))
-    .filter((layer) => !grade || layer.grade === grade);
+    .filter((layer) => !grade || layer.grade === grade)
+    .sort((a, b) => blamed.has(b.module) - blamed.has(a.module) || concern(b) - concern(a));
   const tally = (name) => report.layers.filter((layer) => layer.grade === name).length;
   const grades = GRADES.map((name) => [name, `${name} (${count(tally(name))})`]);
   const page = { total: rows.length, offset: currentOffset(), limit: PAGE };
   const columns = [
     {
-      ...{ title: "Module", key: "order", rising: true, sort: (layer) => layer.order },
+      title: "Module",
+      key: "order",
+      class: "path",
+      rising: true,
+      sort: (layer) => layer.order,
       cell: (layer) => [
         moduleLink(layer.module),
         blamed.has(layer.module) && badge("culprit", "bad"),
@@ -34,29 +42,44 @@ export function layersCard(report, moduleLink) {
       ],
     },
     ...NUMBERS.map((metric) => ({
-      ...{ title: METRICS[metric][0], key: metric, numeric: true },
+      title: METRICS[metric][0],
+      key: metric,
+      numeric: true,
       rising: metric === "snr_db" || metric === "cosine",
       sort: (layer) => layer[metric],
       cell: (layer) => layerMetric(layer, metric),
     })),
     {
-      ...{ title: "Class", key: "class", rising: true, sort: (layer) => layer.operator_class },
+      title: "Class",
+      key: "class",
+      class: "nowrap",
+      rising: true,
+      sort: (layer) => layer.operator_class,
       cell: (layer) => [
         badge(layer.operator_class, "plain", CLASSES[layer.operator_class]),
-        el("span.nowrap", headline(layer)),
+        el("span", headline(layer)),
       ],
     },
     {
-      ...{ title: "Grade", key: "grade", sort: (layer) => GRADES.indexOf(layer.grade) },
+      title: "Grade",
+      key: "grade",
+      sort: (layer) => GRADES.indexOf(layer.grade),
       cell: (layer) => (layer.grade ? statusBadge(layer.grade) : "–"),
     },
   ];
   return card(
-    ["Modules", select("grade", "Grade", [["", "All grades"], ...grades], { offset: null }), precisionKey()],
-    sortedTable(columns, rows, { ...page, fallback: "gain" }),
+    [
+      "Modules",
+      select("grade", "Grade", [["", "All grades"], ...grades], { offset: null }),
+      precisionKey(),
+    ],
+    sortedTable(columns, rows, page),
     el(
       ".table-foot",
-      el("span.muted", "A grade rates the size of an error, inherited or not. Gain shows who adds it."),
+      el(
+        "span.muted",
+        "A grade rates the size of an error, inherited or not. Gain shows who adds it.",
+      ),
       pager(page),
     ),
   );

@@ -48,9 +48,11 @@ function start() {
 }
 
 function header({ baseline, candidate, noise }, live) {
-  const runLink = (run) => run && el("a", { href: address.link("run", { run: run.id }) }, el("bdi", run.name));
+  const runLink = (run) =>
+    run && el("a", { href: address.link("run", { run: run.id }) }, el("bdi", run.name));
   const swapped = { ...pair(), baseline: candidate.id, candidate: baseline.id };
-  const download = (text, href, suffix) => el("a", { href, download: `comparison.${suffix}` }, text);
+  const download = (text, href, suffix) =>
+    el("a", { href, download: `comparison.${suffix}` }, text);
   return [
     pairTitle(runLink(candidate), runLink(baseline), runLink(noise)),
     live,

@@ -57,7 +57,10 @@ function binEdges(count, range, limit) {
   stop = Math.min(stop, count);
   if (!(start < stop)) [start, stop] = [0, count];
   const bins = Math.min(stop - start, limit);
-  return Array.from({ length: bins + 1 }, (_, i) => start + Math.floor((i * (stop - start)) / (bins || 1)));
+  return Array.from(
+    { length: bins + 1 },
+    (_, i) => start + Math.floor((i * (stop - start)) / (bins || 1)),
+  );
 }
 
 function worstCells({ columns, states, levels, values, unit }, members, left, right) {

@@ -63,7 +63,11 @@ function findingItem({ title, modules, explanation }, first, moduleLink) {
       single && first && evidence(first).map((text) => badge(text)),
     ),
     el("p", prose(explanation)),
-    !single && el("p.module-list", modules.map((module) => [moduleLink(module), " "])),
+    !single &&
+      el(
+        "p.module-list",
+        modules.map((module) => [moduleLink(module), " "]),
+      ),
   );
 }
 

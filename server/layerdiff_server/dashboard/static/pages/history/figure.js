@@ -5,18 +5,25 @@ import { color } from "../../lib/theme.js";
 import { VERDICTS } from "../../parts/badges.js";
 
 export const SERIES = [
+  ["worst", "Worst token"], // first, since a fault in decode alone leaves the median at zero
   ["median", "Median token"],
-  ["worst", "Worst token"],
   ["kl", "Output KL"],
 ];
-const SYMBOLS = { identical: "square", within_noise: "circle", regression: "diamond", inconclusive: "triangle-up" };
+const SYMBOLS = {
+  identical: "square",
+  within_noise: "circle",
+  regression: "diamond",
+  inconclusive: "triangle-up",
+};
 
 const valueOf = (point, metric) => (metric === "kl" ? point.kl : point.error?.[metric]);
 
 export function reading(point, metric) {
   if (metric === "kl") return measured(point.kl, "bound");
   if (point.error?.identical) return "identical";
-  return point.error?.nonfinite ? "NaN or Inf" : measured(valueOf(point, metric), point.error?.precision);
+  return point.error?.nonfinite
+    ? "NaN or Inf"
+    : measured(valueOf(point, metric), point.error?.precision);
 }
 
 /** The first run of the latest stretch of regressions, or -1. Unjudged runs do not end a stretch. */
@@ -25,7 +32,8 @@ export function breakingPoint(points) {
   for (let index = points.length - 1; index >= 0; index--) {
     const { verdict, is_baseline } = points[index].run;
     if (verdict === "regression") first = index;
-    else if (first >= 0 && (is_baseline || verdict === "identical" || verdict === "within_noise")) break;
+    else if (first >= 0 && (is_baseline || verdict === "identical" || verdict === "within_noise"))
+      break;
   }
   return first;
 }
@@ -43,22 +51,49 @@ export function historyFigure(points, metric) {
     return point.run.is_baseline || value === 0 ? zero : (value ?? null);
   });
   const every = Math.ceil((high - low) / 7);
-  const decades = Array.from({ length: Math.floor((high - low) / every) + 1 }, (_, i) => low + i * every);
+  const decades = Array.from(
+    { length: Math.floor((high - low) / every) + 1 },
+    (_, i) => low + i * every,
+  );
   const places = points.map((_, index) => index);
 
   function markers(name, keep, marker) {
     const x = places.filter((index) => keep(points[index].run));
-    const text = x.map((i) => `<b>${plain(points[i].run.name)}</b><br>${name}<br>${reading(points[i], metric)}`);
+    const text = x.map(
+      (i) => `<b>${plain(points[i].run.name)}</b><br>${name}<br>${reading(points[i], metric)}`,
+    );
     const style = { size: 11, line: { color: color("surface"), width: 1 }, ...marker };
-    return { name, x, y: x.map((index) => y[index]), text, mode: "markers", hoverinfo: "text", marker: style };
+    return {
+      name,
+      x,
+      y: x.map((index) => y[index]),
+      text,
+      mode: "markers",
+      hoverinfo: "text",
+      marker: style,
+    };
   }
   const start = breakingPoint(points) - 0.5;
   return {
     traces: [
-      { x: places, y, mode: "lines", hoverinfo: "skip", showlegend: false, line: { color: color("series-faint"), width: 1.5 } },
-      markers("Baseline", (run) => run.is_baseline, { color: color("accent"), symbol: "star", size: 14 }),
+      {
+        x: places,
+        y,
+        mode: "lines",
+        hoverinfo: "skip",
+        showlegend: false,
+        line: { color: color("series-faint"), width: 1.5 },
+      },
+      markers("Baseline", (run) => run.is_baseline, {
+        color: color("accent"),
+        symbol: "star",
+        size: 14,
+      }),
       ...Object.entries(VERDICTS).map(([verdict, { label, tone }]) =>
-        markers(label, (run) => run.verdict === verdict, { color: color(tone), symbol: SYMBOLS[verdict] }),
+        markers(label, (run) => run.verdict === verdict, {
+          color: color(tone),
+          symbol: SYMBOLS[verdict],
+        }),
       ),
     ],
     layout: {
@@ -75,9 +110,20 @@ export function historyFigure(points, metric) {
         tickvals: [zero, ...decades.map((decade) => 10 ** decade), broken],
         ticktext: ["0", ...decades.map((decade) => measured(10 ** decade, "exact")), "NaN"],
       }),
-      shapes: start < -1 ? [] : [
-        { type: "line", yref: "paper", x0: start, x1: start, y0: 0, y1: 1, line: { color: color("bad"), width: 1, dash: "dash" } },
-      ],
+      shapes:
+        start < -1
+          ? []
+          : [
+              {
+                type: "line",
+                yref: "paper",
+                x0: start,
+                x1: start,
+                y0: 0,
+                y1: 1,
+                line: { color: color("bad"), width: 1, dash: "dash" },
+              },
+            ],
       showlegend: true,
       uirevision: location.search,
     },

@@ -15,13 +15,20 @@ import { breakingPoint, historyFigure, reading, SERIES } from "./figure.js";
 
 const errors = errorSlot();
 const [against, content, story, toolbar, chart, list] = [
-  el("span.muted"), el(".slot"), el(".slot"), el(".toolbar"), el(".chart.tall"), el(".slot"),
+  el("span.muted"),
+  el(".slot"),
+  el(".slot"),
+  el(".toolbar"),
+  el(".chart.tall"),
+  el(".slot"),
 ];
 const chartCard = el("section.card", toolbar, chart);
 setTitle("History");
 frame("history").append(el("header.page-head", el("h1", "History"), against), errors.node, content);
 
-const load = api.latestOnly(() => api.get("views/history", { ...address.pick("module", "tag"), offset: currentOffset() }));
+const load = api.latestOnly(() =>
+  api.get("views/history", { ...address.pick("module", "tag"), offset: currentOffset() }),
+);
 let shown;
 
 const refresh = poll(async () => {
@@ -38,11 +45,14 @@ address.watch(["module", "tag", "offset", "metric"], refresh);
 async function render({ baseline, points, modules, page }) {
   if (!baseline) {
     const runs = el("a.button", { href: address.link("") }, "Go to the runs");
-    const advice = "History follows each run's error against it. Set one in the list, or with `layerdiff baseline set RUN`.";
+    const advice =
+      "History follows each run's error against it. Set one in the list, or with `layerdiff baseline set RUN`.";
     return fill(content, el("section.card", empty("This project has no baseline", advice, runs)));
   }
   const comparison = ({ run }) =>
-    run.is_baseline ? address.link("run", { run: run.id }) : address.link("compare", { baseline: baseline.id, candidate: run.id });
+    run.is_baseline
+      ? address.link("run", { run: run.id })
+      : address.link("compare", { baseline: baseline.id, candidate: run.id });
   const offered = address.has("module") ? SERIES.filter(([name]) => name !== "kl") : SERIES;
   const metric = (offered.find(([name]) => name === address.get("metric")) ?? offered[0])[0];
   const tags = [...new Set(points.flatMap(({ run }) => run.tags))].sort();
@@ -52,31 +62,56 @@ async function render({ baseline, points, modules, page }) {
   fill(story, tell(points, comparison));
   fill(
     toolbar,
-    select("module", "Module", [["", "The model's output"], ...modules.filter(Boolean).map((m) => [m, m])]),
+    select("module", "Module", [
+      ["", "The model's output"],
+      ...modules.filter(Boolean).map((m) => [m, m]),
+    ]),
     segmented("metric", "Metric", offered),
-    multiple("tag", "Tag", tags.map((tag) => [tag, tag]), { offset: null }),
+    multiple(
+      "tag",
+      "Tag",
+      tags.map((tag) => [tag, tag]),
+      { offset: null },
+    ),
   );
   toolbar.firstChild.classList.add("wide");
-  fill(list, card(["Runs, newest first", precisionKey()], runsTable(points.toReversed(), comparison), pager(page)));
-  await draw(chart, () => historyFigure(points, metric), { onClick: ({ x }) => location.assign(comparison(points[x])) });
+  fill(
+    list,
+    card(
+      ["Runs, newest first", precisionKey()],
+      runsTable(points.toReversed(), comparison),
+      pager(page),
+    ),
+  );
+  await draw(chart, () => historyFigure(points, metric), {
+    onClick: ({ x }) => location.assign(comparison(points[x])),
+  });
 }
 
 function tell(points, comparison) {
   const index = breakingPoint(points);
   if (index < 0) return null;
   const link = (point) => el("a", { href: comparison(point) }, el("bdi", point.run.name));
-  const good = points.slice(0, index).findLast(({ run }) => run.is_baseline || ["identical", "within_noise"].includes(run.verdict));
+  const good = points
+    .slice(0, index)
+    .findLast(({ run }) => run.is_baseline || ["identical", "within_noise"].includes(run.verdict));
   const [finding] = points[index].findings ?? [];
   return el(
     "p.notice.bad",
-    good ? ["The latest regression starts with ", link(points[index]), ", after ", link(good)] : ["The earliest regression here is ", link(points[index])],
+    good
+      ? ["The latest regression starts with ", link(points[index]), ", after ", link(good)]
+      : ["The earliest regression here is ", link(points[index])],
     finding ? [". At fault: ", el("code", finding)] : ".",
   );
 }
 
 function runsTable(points, comparison) {
   const standing = ({ run }) =>
-    run.is_baseline ? badge("Baseline", "accent") : run.verdict ? verdictBadge(run.verdict) : badge("Comparing…");
+    run.is_baseline
+      ? badge("Baseline", "accent")
+      : run.verdict
+        ? verdictBadge(run.verdict)
+        : badge("Comparing…");
   const name = (point) => [
     el("a", { href: comparison(point) }, el("bdi", point.run.name)),
     point.run.tags.map((tag) => badge(format.shorten(tag, 40))),
@@ -85,9 +120,20 @@ function runsTable(points, comparison) {
     [
       { title: "Run", class: "name", cell: name },
       { title: "Verdict", cell: standing },
-      { title: "At fault", cell: ({ findings }) => findings?.slice(0, 2).map((title) => el("p", el("code", title))) },
-      ...SERIES.map(([metric, title]) => ({ title, numeric: true, cell: (point) => reading(point, metric) })),
-      { title: "Started", class: "narrow", cell: ({ run }) => el("span.muted", format.ago(run.started_at)) },
+      {
+        title: "At fault",
+        cell: ({ findings }) => findings?.slice(0, 2).map((title) => el("p", el("code", title))),
+      },
+      ...SERIES.map(([metric, title]) => ({
+        title,
+        numeric: true,
+        cell: (point) => reading(point, metric),
+      })),
+      {
+        title: "Started",
+        class: "narrow",
+        cell: ({ run }) => el("span.muted", format.ago(run.started_at)),
+      },
     ],
     points,
   );

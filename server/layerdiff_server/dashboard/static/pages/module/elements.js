@@ -20,8 +20,15 @@ export function createElements(module, load) {
     async load(query) {
       const view = await load(query);
       const { equal, nonfinite } = view.histogram;
-      fill(tally, `${format.count(equal)} equal`, nonfinite > 0 && ` · ${format.count(nonfinite)} NaN or Inf`);
-      fill(worst, view.worst.length ? worstTable(view.worst) : el("p.muted", "All elements are equal."));
+      fill(
+        tally,
+        `${format.count(equal)} equal`,
+        nonfinite > 0 && ` · ${format.count(nonfinite)} NaN or Inf`,
+      );
+      fill(
+        worst,
+        view.worst.length ? worstTable(view.worst) : el("p.muted", "All elements are equal."),
+      );
       draw(histogram, () => histogramFigure(view.histogram));
       return view.heatmap;
     },
@@ -31,7 +38,11 @@ export function createElements(module, load) {
   async function refresh() {
     if (!heatmap.node.isConnected) {
       if (!(await load({ width: 1, height: 1 }))) return fill(node, notKept(module));
-      const beside = el("aside", card(["Histogram", tally], histogram), card("Worst elements", worst));
+      const beside = el(
+        "aside",
+        card(["Histogram", tally], histogram),
+        card("Worst elements", worst),
+      );
       fill(node, el(".columns.even", card(TITLE, heatmap.node), beside));
     }
     return heatmap.refresh();
@@ -48,8 +59,15 @@ function notKept(module) {
 }
 
 function worstTable(elements) {
-  const numeric = (title, key) => ({ title, numeric: true, cell: (element) => String(element[key]) });
-  const token = ({ position, text }) => [`${position} `, text && el("bdi.token", format.shorten(format.token(text), 10))];
+  const numeric = (title, key) => ({
+    title,
+    numeric: true,
+    cell: (element) => String(element[key]),
+  });
+  const token = ({ position, text }) => [
+    `${position} `,
+    text && el("bdi.token", format.shorten(format.token(text), 10)),
+  ];
   return table(
     [
       { title: "Token", class: "narrow", cell: token },
@@ -69,8 +87,13 @@ function histogramFigure({ edges, counts }) {
       {
         x: bounds,
         y: [...counts, counts.at(-1)],
-        text: counts.map((n, i) => `${format.count(n)} from ${format.number(bounds[i])} to ${format.number(bounds[i + 1])}`),
-        ...{ mode: "lines", fill: "tozeroy", hoverinfo: "text" },
+        text: counts.map(
+          (n, i) =>
+            `${format.count(n)} from ${format.number(bounds[i])} to ${format.number(bounds[i + 1])}`,
+        ),
+        mode: "lines",
+        fill: "tozeroy",
+        hoverinfo: "text",
         line: { shape: "hv", width: 1, color: color("series-1") },
       },
     ],

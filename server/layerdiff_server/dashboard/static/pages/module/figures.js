@@ -21,7 +21,9 @@ function line(series, name, values, style, sign = "") {
     line: { width: 1.5, ...style },
     marker: { size: 4 },
     hoverinfo: "text",
-    text: series.tokens.map((t, i) => `${caption(t)}<br>${name} ${sign}${format.number(values[i], 4)}`),
+    text: series.tokens.map(
+      (t, i) => `${caption(t)}<br>${name} ${sign}${format.number(values[i], 4)}`,
+    ),
   };
 }
 
@@ -31,7 +33,13 @@ function layout({ tokens }, at, yaxis) {
   const ticktext = tickvals.map((place) => String(tokens[place].position));
   const chosen = { type: "line", yref: "paper", x0: at, x1: at, y0: 0, y1: 1, layer: "below" };
   return {
-    xaxis: axis({ title: "position", tickvals, ticktext, showgrid: false, range: [-1, tokens.length] }),
+    xaxis: axis({
+      title: "position",
+      tickvals,
+      ticktext,
+      showgrid: false,
+      range: [-1, tokens.length],
+    }),
     yaxis: axis({ ...yaxis, fixedrange: true }),
     uirevision: null,
     shapes: at < 0 ? [] : [{ ...chosen, line: { color: color("muted"), width: 1, dash: "dot" } }],
@@ -43,13 +51,24 @@ export function errorFigure(series, at, layer) {
   const positive = (values) => values.map((value) => (value > 0 ? value : null));
   const noise = layer?.noise_rel_l2;
   const traces = [
-    line(series, "Total error", positive(series.rel_l2), { color: first, width: 2.5 }, format.sign(layer?.precision.rel_l2)),
+    line(
+      series,
+      "Total error",
+      positive(series.rel_l2),
+      { color: first, width: 2.5 },
+      format.sign(layer?.precision.rel_l2),
+    ),
     line(series, "Added here", positive(series.added), { color: second, width: 1.2 }, "≈ "),
   ];
   if (noise > 0) {
     traces.unshift({
-      ...{ name: "Noise", y: series.tokens.map(() => noise), mode: "lines", hoverinfo: "skip" },
-      ...{ fill: "tozeroy", fillcolor: color("band"), line: { width: 0 } },
+      name: "Noise",
+      y: series.tokens.map(() => noise),
+      mode: "lines",
+      hoverinfo: "skip",
+      fill: "tozeroy",
+      fillcolor: color("band"),
+      line: { width: 0 },
     });
   }
   // States have no number, so they lie along the edge, on an axis of their own.
@@ -57,14 +76,20 @@ export function errorFigure(series, at, layer) {
     const x = series.state.flatMap((value, place) => (value === Number(state) ? place : []));
     if (!x.length) continue;
     traces.push({
-      ...{ x, name: COMPARED_STATES[state], mode: "markers", yaxis: "y2", hoverinfo: "text" },
+      x,
+      name: COMPARED_STATES[state],
+      mode: "markers",
+      yaxis: "y2",
+      hoverinfo: "text",
       y: x.map(() => (Number(state) === STATE.IDENTICAL ? 0.03 : 0.97)),
       text: x.map((place) => `${caption(series.tokens[place])}<br>${COMPARED_STATES[state]}`),
       marker: { color: color(shade), symbol: "square", size: 7 },
     });
   }
   const yaxis2 = { overlaying: "y", range: [0, 1], visible: false, fixedrange: true };
-  return { traces, layout: { ...layout(series, at, { type: "log", title: "relative L2" }), yaxis2 } };
+  const yaxis = { type: "log", title: "relative L2" };
+  if (noise > 0) yaxis.autorangeoptions = { include: noise / 4 }; // or the band would be a sliver
+  return { traces, layout: { ...layout(series, at, yaxis), yaxis2 } };
 }
 
 function bothRuns(series, name, showlegend = true) {
@@ -78,7 +103,10 @@ export function normFigure(series, at) {
   const norms = [...series.baseline_norm, ...series.candidate_norm].filter((norm) => norm != null);
   // The first token's norm can dwarf the others', but a log axis would hide zeros.
   const wide = Math.min(...norms) > 0 && Math.max(...norms) > 20 * Math.min(...norms);
-  return { traces: bothRuns(series, "norm"), layout: layout(series, at, { type: wide ? "log" : "linear" }) };
+  return {
+    traces: bothRuns(series, "norm"),
+    layout: layout(series, at, { type: wide ? "log" : "linear" }),
+  };
 }
 
 export function rangeFigure(series, at) {

@@ -13,10 +13,16 @@ import { metricsCard, neighboursCard } from "./summary.js";
 
 const module = address.get("module");
 const view = (name, query) => api.get(`views/module/${name}`, { ...pair(), module, ...query });
-const moduleAddress = (other) => address.link("module", { ...pair(), module: other, ...address.pick("at") });
+const moduleAddress = (other) =>
+  address.link("module", { ...pair(), module: other, ...address.pick("at") });
 
 const main = frame();
-const [heading, blame, metrics, flow] = [el("header.page-head"), el(".slot"), el(".slot"), el(".slot")];
+const [heading, blame, metrics, flow] = [
+  el("header.page-head"),
+  el(".slot"),
+  el(".slot"),
+  el(".slot"),
+];
 const series = createSeries((query) => view("series", query));
 const elements = createElements(module, (query) => view("elements", query));
 const body = el(

@@ -24,7 +24,9 @@ export function createSeries(load) {
     card(["Error by position", filters, note], error),
     el(".halves", card("Row norm", norm), card("Smallest and largest value", range)),
   );
-  const loadLatest = latestOnly(() => load({ ...address.pick("at", ...TOKEN_FILTERS), x: address.get("span"), width: POINTS }));
+  const loadLatest = latestOnly(() =>
+    load({ ...address.pick("at", ...TOKEN_FILTERS), x: address.get("span"), width: POINTS }),
+  );
   let context;
 
   async function refresh() {
@@ -37,14 +39,20 @@ export function createSeries(load) {
     const onZoom = (range) => address.set({ span: range && spanOf(series.edges, range) });
     const reset = el("button.small", { onclick: () => onZoom(null) }, "Reset zoom");
     fill(filters, tokenFilters(facets, { span: null }), address.has("span") && reset);
-    fill(note, binned ? "each point is the worst token of a stretch" : "click a token for its numbers");
+    fill(
+      note,
+      binned ? "each point is the worst token of a stretch" : "click a token for its numbers",
+    );
     fill(token, at >= 0 && tokenCard(series, at, layer));
     await draw(error, () => errorFigure(series, at, layer), { onClick, onZoom });
     await draw(norm, () => normFigure(series, at), { onClick, onZoom });
     await draw(range, () => rangeFigure(series, at), { onClick, onZoom });
   }
 
-  address.watch(["at", "span", ...TOKEN_FILTERS], () => context && refresh().then(() => errors.show(null), errors.show));
+  address.watch(
+    ["at", "span", ...TOKEN_FILTERS],
+    () => context && refresh().then(() => errors.show(null), errors.show),
+  );
   return {
     charts,
     token,
@@ -73,7 +81,11 @@ function tokenCard(series, at, layer) {
   const state = series.state[at];
   const value = (name) => series[name][at];
   const both = (label, name) => [label, value(`baseline_${name}`), value(`candidate_${name}`)];
-  const side = (title, place) => ({ title, numeric: true, cell: (row) => format.number(row[place], 5) });
+  const side = (title, place) => ({
+    title,
+    numeric: true,
+    cell: (row) => format.number(row[place], 5),
+  });
   return card(
     [
       String(index) === address.get("at") ? "Chosen token" : "Worst token",
@@ -89,7 +101,11 @@ function tokenCard(series, at, layer) {
       ["Max absolute error", format.measured(value("max_abs_lower"), "bound")],
     ]),
     table(
-      [{ title: "", class: "muted", cell: (row) => row[0] }, side("Baseline", 1), side("Candidate", 2)],
+      [
+        { title: "", class: "muted", cell: (row) => row[0] },
+        side("Baseline", 1),
+        side("Candidate", 2),
+      ],
       [both("Norm", "norm"), both("Min", "min"), both("Max", "max")],
     ),
   );

@@ -16,7 +16,10 @@ export function metricsCard(layer) {
       layer.zero_rows > 0 && ["Rows all zero", count(layer.zero_rows)],
       layer.grade && ["Grade", statusBadge(layer.grade)],
     ]),
-    el("p.muted", `Class ${layer.operator_class} (${CLASSES[layer.operator_class]}) is graded on ${headline(layer)}.`),
+    el(
+      "p.muted",
+      `Class ${layer.operator_class} (${CLASSES[layer.operator_class]}) is graded on ${headline(layer)}.`,
+    ),
     layer.matched && el("p.muted", `Baseline side: ${layer.matched}`),
   );
 }
@@ -49,6 +52,9 @@ export function neighboursCard(report, module, { inputs, consumers }, moduleAddr
     "Inputs and consumers",
     table(columns, rows, { rowClass: ([role]) => role === "This" && "chosen" }),
     (!inputs.length || !consumers.length) &&
-      el("p.muted", "A tensor that passes through a parent's own code, such as a sum, links to no module."),
+      el(
+        "p.muted",
+        "A tensor that passes through a parent's own code, such as a sum, links to no module.",
+      ),
   );
 }

@@ -28,14 +28,22 @@ export function activationsTab(run) {
     stateNames: RECORDED_STATES,
     markName: "First NaN or Inf",
   });
-  const [status, first, unmapped, health] = [el(".slot", progress("Reading frames")), el(".slot"), el(".slot"), el("aside")];
+  const [status, first, unmapped, health] = [
+    el(".slot", progress("Reading frames")),
+    el(".slot"),
+    el(".slot"),
+    el("aside"),
+  ];
   const mapCard = el("section.card", { hidden: true });
   const node = el(".slot", status, first, el(".columns.optional", mapCard, health));
 
   async function refresh() {
     const view = await api.get("views/run", { run });
     const reading = view.progress < 1;
-    fill(status, reading && progress("Reading frames: the heatmap is not yet whole", view.progress));
+    fill(
+      status,
+      reading && progress("Reading frames: the heatmap is not yet whole", view.progress),
+    );
     fill(first, view.first_nonfinite && firstNonfinite(view.first_nonfinite, heatmap));
     fill(unmapped, view.unmapped.length > 0 && unmappedList(view.unmapped));
     toolbar.setFacets(view.facets);
@@ -70,8 +78,14 @@ function firstNonfinite({ module, token, place }, heatmap) {
 function unmappedList(modules) {
   return el(
     "details",
-    el("summary", `Not drawn: ${format.plural(modules.length, "module")} whose rows belong to no token`),
-    el("ul.scroll", modules.map((module) => el("li", el("code", format.moduleName(module))))),
+    el(
+      "summary",
+      `Not drawn: ${format.plural(modules.length, "module")} whose rows belong to no token`,
+    ),
+    el(
+      "ul.scroll",
+      modules.map((module) => el("li", el("code", format.moduleName(module)))),
+    ),
   );
 }
 

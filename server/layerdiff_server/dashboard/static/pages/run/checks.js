@@ -37,7 +37,8 @@ const COLUMNS = [
 
 function evidence({ message, metrics }) {
   const numbers = Object.entries(metrics).map(
-    ([name, value]) => `${name} ${value == null ? "not finite" : format.number(value, name === "cosine" ? 6 : 3)}`,
+    ([name, value]) =>
+      `${name} ${value == null ? "not finite" : format.number(value, name === "cosine" ? 6 : 3)}`,
   );
   return [message && el("p", message), el("p.muted.fine", numbers.join(" · "))];
 }
@@ -46,16 +47,23 @@ export function checksTab(run) {
   const errors = errorSlot();
   const content = el("section.card");
   const load = api.latestOnly(() =>
-    api.get(`runs/${run}/checks`, { ...address.pick("check", "status"), limit: PAGE, offset: currentOffset() }),
+    api.get(`runs/${run}/checks`, {
+      ...address.pick("check", "status"),
+      limit: PAGE,
+      offset: currentOffset(),
+    }),
   );
 
   async function refresh() {
     const page = await load();
     if (!page) return;
-    if (!Object.values(page.calls).some(Boolean) && !address.has("check")) return void fill(content, noChecks());
+    if (!Object.values(page.calls).some(Boolean) && !address.has("check"))
+      return void fill(content, noChecks());
     fill(
       content,
-      figures(STATUSES.map(([status, label]) => [label, format.plural(page.calls[status] ?? 0, "call")])),
+      figures(
+        STATUSES.map(([status, label]) => [label, format.plural(page.calls[status] ?? 0, "call")]),
+      ),
       el(
         ".toolbar",
         segmented("check", "Check", CHECKS, { offset: null }),
@@ -65,7 +73,9 @@ export function checksTab(run) {
       pager(page),
     );
   }
-  address.watch(["check", "status", "offset"], () => refresh().then(() => errors.show(null), errors.show));
+  address.watch(["check", "status", "offset"], () =>
+    refresh().then(() => errors.show(null), errors.show),
+  );
   return { node: el(".slot", errors.node, content), refresh };
 }
 

@@ -20,12 +20,17 @@ export function drawCurves(node, curves, { x, y, xName, sign = "", onClick }) {
   function figure() {
     const palette = colors("series");
     const traces = curves.map((curve, index) => ({
-      ...{ x: curve.x, y: curve.y, name: plain(shorten(curve.run, 40)), hoverinfo: "text" },
+      x: curve.x,
+      y: curve.y,
+      name: plain(shorten(curve.run, 40)),
+      hoverinfo: "text",
       mode: curve.x.length <= 80 ? "lines+markers" : "lines",
       line: { width: 1.5, color: palette[index % palette.length] },
       marker: { size: 5 },
       text: curve.x.map((place, i) =>
-        [curve.run, xName?.(place) ?? `step ${place}`, sign + number(curve.y[i], 4)].map(plain).join("<br>"),
+        [curve.run, xName?.(place) ?? `step ${place}`, sign + number(curve.y[i], 4)]
+          .map(plain)
+          .join("<br>"),
       ),
     }));
     const few = curves.every((curve) => curve.x.at(-1) - curve.x[0] < 8 || !curve.x.length);

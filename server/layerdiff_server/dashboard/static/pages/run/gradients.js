@@ -18,7 +18,8 @@ const METRICS = [
 ];
 
 export function gradientsTab(run) {
-  const view = (path, query) => api.get(`views/gradients${path}`, { run, ...address.pick("beside"), ...query });
+  const view = (path, query) =>
+    api.get(`views/gradients${path}`, { run, ...address.pick("beside"), ...query });
   const errors = errorSlot();
   const heatmap = createHeatmap({
     load: (query) => view("/heatmap", query),
@@ -27,7 +28,13 @@ export function gradientsTab(run) {
     stateNames: COMPARED_STATES,
   });
   const toolbar = createToolbar({ metrics: METRICS, views: false });
-  const [runs, menu, norms, signs, content] = [el(".toolbar"), el(".toolbar"), el(".chart"), el(".chart"), el(".slot")];
+  const [runs, menu, norms, signs, content] = [
+    el(".toolbar"),
+    el(".toolbar"),
+    el(".chart"),
+    el(".chart"),
+    el(".slot"),
+  ];
   const signsCard = card(["Share of opposite signs", el("span.aside", "sampled")], signs);
   const columns = el(
     ".columns.even",
@@ -43,13 +50,33 @@ export function gradientsTab(run) {
     if (!curves.parameters.length) return void fill(content, el("section.card", noGradients()));
     if (!columns.isConnected) fill(content, runs, columns);
     const compared = address.has("beside");
-    fill(runs, beside(), el("span.muted", compared ? "The heatmap's differences are from the first of these." : "Choose a run to see opposite signs and norm errors."));
+    fill(
+      runs,
+      beside(),
+      el(
+        "span.muted",
+        compared
+          ? "The heatmap's differences are from the first of these."
+          : "Choose a run to see opposite signs and norm errors.",
+      ),
+    );
     const automatic = address.has("parameter") ? "Choose for me" : curves.parameter;
-    fill(menu, select("parameter", "Parameter", [["", automatic], ...curves.parameters.map((name) => [name, name])]));
+    fill(
+      menu,
+      select("parameter", "Parameter", [
+        ["", automatic],
+        ...curves.parameters.map((name) => [name, name]),
+      ]),
+    );
     menu.firstChild.classList.add("wide");
     signsCard.hidden = !compared;
     await drawCurves(norms, curves.norms, { x: { title: "step" }, y: { rangemode: "tozero" } });
-    if (compared) await drawCurves(signs, curves.signs, { x: { title: "step" }, y: { rangemode: "tozero", tickformat: ".1~%" }, sign: "≈ " });
+    if (compared)
+      await drawCurves(signs, curves.signs, {
+        x: { title: "step" },
+        y: { rangemode: "tozero", tickformat: ".1~%" },
+        sign: "≈ ",
+      });
   }
 
   async function refresh() {
@@ -66,6 +93,6 @@ export function gradientsTab(run) {
 function noGradients() {
   return empty(
     "No gradients",
-    "Call `PrecisionDebugger(task=\"grad_probe\").monitor(model)` in a training script, and each parameter's gradient is plotted here by step.",
+    'Call `PrecisionDebugger(task="grad_probe").monitor(model)` in a training script, and each parameter\'s gradient is plotted here by step.',
   );
 }

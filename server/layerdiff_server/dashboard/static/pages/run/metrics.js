@@ -12,14 +12,21 @@ const PARAMETERS = ["name", "module", "beside"];
 
 export function metricsTab(run) {
   const errors = errorSlot();
-  const [toolbar, moduleMenu, byModule, byStep] = [el(".toolbar"), el(".group"), el(".chart.tall"), el(".chart.tall")];
+  const [toolbar, moduleMenu, byModule, byStep] = [
+    el(".toolbar"),
+    el(".group"),
+    el(".chart.tall"),
+    el(".chart.tall"),
+  ];
   const charts = el(
     ".halves",
     card(["By module", el("span.aside", "mean over steps; click a module")], byModule),
     card(["By step", moduleMenu], byStep),
   );
   const content = el(".slot");
-  const load = api.latestOnly(() => api.get("views/metrics", { run, ...address.pick(...PARAMETERS) }));
+  const load = api.latestOnly(() =>
+    api.get("views/metrics", { run, ...address.pick(...PARAMETERS) }),
+  );
   let beside;
 
   async function refresh() {
@@ -28,11 +35,31 @@ export function metricsTab(run) {
     if (!view) return;
     if (!view.names.length) return void fill(content, el("section.card", noMetrics()));
     if (!charts.isConnected) fill(content, toolbar, charts);
-    fill(toolbar, select("name", "Metric", view.names.map((name) => [name, name]), { module: null }), beside());
-    if (view.modules.length) fill(moduleMenu, select("module", "Module", view.modules.map((m) => [m, moduleName(m)])));
+    fill(
+      toolbar,
+      select(
+        "name",
+        "Metric",
+        view.names.map((name) => [name, name]),
+        { module: null },
+      ),
+      beside(),
+    );
+    if (view.modules.length)
+      fill(
+        moduleMenu,
+        select(
+          "module",
+          "Module",
+          view.modules.map((m) => [m, moduleName(m)]),
+        ),
+      );
 
     const modules = [...new Set(view.by_module.flatMap((curve) => curve.x))];
-    const placed = view.by_module.map((curve) => ({ ...curve, x: curve.x.map((m) => modules.indexOf(m)) }));
+    const placed = view.by_module.map((curve) => ({
+      ...curve,
+      x: curve.x.map((m) => modules.indexOf(m)),
+    }));
     await drawCurves(byModule, placed, {
       x: { title: "modules, in the order they reported" },
       y: { title: view.name },

@@ -22,7 +22,10 @@ const TABS = new Map([
 
 const main = frame();
 const errors = errorSlot();
-const [heading, tabs] = [el("header.page-head"), el("nav.tabs", { "aria-label": "Views of the run", hidden: true })];
+const [heading, tabs] = [
+  el("header.page-head"),
+  el("nav.tabs", { "aria-label": "Views of the run", hidden: true }),
+];
 main.append(heading, errors.node, tabs);
 
 // A name means its newest run, so the page keeps to the id that it first finds.
@@ -34,10 +37,17 @@ poll(async () => {
   const run = await api.get(`runs/${path}`);
   path = run.id;
   // A run made by a check alone has no activations to open with.
-  const current = TABS.has(address.get("tab")) ? address.get("tab") : run.passes || !run.failed_checks ? "activations" : "checks";
+  const current = TABS.has(address.get("tab"))
+    ? address.get("tab")
+    : run.passes || !run.failed_checks
+      ? "activations"
+      : "checks";
   setTitle(run.name);
   fill(heading, header(run));
-  fill(tabs, [...TABS].map(([name, [text]]) => tabLink(run, name, text, current))).hidden = false;
+  fill(
+    tabs,
+    [...TABS].map(([name, [text]]) => tabLink(run, name, text, current)),
+  ).hidden = false;
   if (!tab) {
     tab = TABS.get(current)[1](run.id);
     main.append(tab.node);
@@ -50,14 +60,25 @@ poll(async () => {
 function tabLink(run, name, text, current) {
   return el(
     "a",
-    { href: address.link("run", { run: run.id, tab: name }), "aria-current": name === current && "page", "data-key": name },
+    {
+      href: address.link("run", { run: run.id, tab: name }),
+      "aria-current": name === current && "page",
+      "data-key": name,
+    },
     text,
-    name === "checks" && run.failed_checks > 0 && badge(`${format.count(run.failed_checks)} failed`, "bad"),
+    name === "checks" &&
+      run.failed_checks > 0 &&
+      badge(`${format.count(run.failed_checks)} failed`, "bad"),
   );
 }
 
 function header(run) {
-  const about = [run.model, format.plural(run.tokens, "token"), format.plural(run.passes, "step"), format.bytes(run.bytes)];
+  const about = [
+    run.model,
+    format.plural(run.tokens, "token"),
+    format.plural(run.passes, "step"),
+    format.bytes(run.bytes),
+  ];
   const href = address.link("compare", { candidate: run.id });
   return [
     el("h1", el("bdi", run.name)),
@@ -67,6 +88,7 @@ function header(run) {
     run.tags.map((tag) => badge(format.shorten(tag, 40))),
     el("span.muted", [...about, format.ago(run.started_at)].filter(Boolean).join(" · ")),
     el("span.spacer"),
-    (run.verdict || run.pending) && el("a.button", { href, "data-key": "compare" }, "Compare with the baseline"),
+    (run.verdict || run.pending) &&
+      el("a.button", { href, "data-key": "compare" }, "Compare with the baseline"),
   ];
 }

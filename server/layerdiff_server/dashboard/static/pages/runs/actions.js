@@ -22,7 +22,14 @@ function confirm({ title, content, verb, danger, action }) {
   const dialog = el(
     "dialog",
     { "aria-label": verb, onclose: () => dialog.remove() },
-    el("form.stack", { onsubmit }, el("h2", title), content, errors.node, el(".actions", cancel, submit)),
+    el(
+      "form.stack",
+      { onsubmit },
+      el("h2", title),
+      content,
+      errors.node,
+      el(".actions", cancel, submit),
+    ),
   );
   document.body.append(dialog);
   dialog.showModal();
@@ -50,7 +57,8 @@ export function editTags(run, onChange) {
     title: ["Tags of ", el("bdi", run.name)],
     content: el("label.muted", "Separate them with commas.", input),
     verb: "Save",
-    action: () => api.request("PATCH", `runs/${run.id}`, { body: { tags: typed() } }).then(() => onChange()),
+    action: () =>
+      api.request("PATCH", `runs/${run.id}`, { body: { tags: typed() } }).then(() => onChange()),
   });
 }
 

@@ -19,22 +19,41 @@ export function runsTable({ page, baseline, culprits, chosen, onChoose, onChange
     { title: "", class: "narrow", cell: tick },
     { title: "Run", class: "name", cell: name },
     { title: "Verdict", cell: (run) => standing(run, baseline, culprits[run.id] ?? []) },
-    { title: "Model", class: "muted", cell: (run) => format.shorten(run.model.split("/").at(-1), 40) },
+    {
+      title: "Model",
+      class: "muted",
+      cell: (run) => format.shorten(run.model.split("/").at(-1), 40),
+    },
     { title: "Tokens", numeric: true, cell: (run) => format.count(run.tokens) },
     { title: "Size", numeric: true, cell: (run) => format.bytes(run.bytes) },
     { title: "Started", class: "narrow", cell: started },
-    "admin" in document.body.dataset && { title: "", numeric: true, cell: (run) => actions(run, onChange) },
+    "admin" in document.body.dataset && {
+      title: "",
+      numeric: true,
+      cell: (run) => actions(run, onChange),
+    },
   ];
-  return table(columns.filter(Boolean), page.items, { rowClass: (run) => chosen.has(run.id) && "chosen" });
+  return table(columns.filter(Boolean), page.items, {
+    rowClass: (run) => chosen.has(run.id) && "chosen",
+  });
 }
 
 function name(run) {
-  const filter = (tag) => address.set({ tag: [...new Set([...address.all("tag"), tag])], offset: null });
+  const filter = (tag) =>
+    address.set({ tag: [...new Set([...address.all("tag"), tag])], offset: null });
   return [
-    el("a", { href: address.link("run", { run: run.id }), "data-key": `run:${run.id}` }, el("bdi", run.name)),
+    el(
+      "a",
+      { href: address.link("run", { run: run.id }), "data-key": `run:${run.id}` },
+      el("bdi", run.name),
+    ),
     run.state === "live" && liveBadge(),
     run.tags.map((tag) =>
-      el("button.chip", { title: "Show runs with this tag", onclick: () => filter(tag) }, el("bdi", tag)),
+      el(
+        "button.chip",
+        { title: "Show runs with this tag", onclick: () => filter(tag) },
+        el("bdi", tag),
+      ),
     ),
   ];
 }
@@ -42,7 +61,11 @@ function name(run) {
 function standing(run, baseline, culprits) {
   const checks =
     run.failed_checks > 0 &&
-    el("a", { href: address.link("run", { run: run.id, tab: "checks" }) }, badge("Failed checks", "bad"));
+    el(
+      "a",
+      { href: address.link("run", { run: run.id, tab: "checks" }) },
+      badge("Failed checks", "bad"),
+    );
   if (run.is_baseline) return [badge("Baseline", "accent"), checks];
   if (!baseline) return checks || el("span.muted", "–");
   const href = address.link("compare", { baseline: baseline.id, candidate: run.id });
@@ -51,13 +74,18 @@ function standing(run, baseline, culprits) {
     link(run.verdict ? verdictBadge(run.verdict) : badge("Comparing…")),
     run.verdict && run.pending && badge("updating", "plain", "Newer frames are not yet judged"),
     checks,
-    culprits.length > 0 && el("a", { href, tabindex: -1 }, el("code", format.moduleName(culprits[0].module))),
+    culprits.length > 0 &&
+      el("a", { href, tabindex: -1 }, el("code", format.moduleName(culprits[0].module))),
     culprits.length > 1 && el("span.muted", `+${culprits.length - 1}`),
   ];
 }
 
 const started = ({ started_at }) =>
-  el("time.muted", { datetime: started_at, title: new Date(started_at).toLocaleString() }, format.ago(started_at));
+  el(
+    "time.muted",
+    { datetime: started_at, title: new Date(started_at).toLocaleString() },
+    format.ago(started_at),
+  );
 
 function actions(run, onChange) {
   const button = (text, action, disabled) =>

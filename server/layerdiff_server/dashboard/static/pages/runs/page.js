@@ -19,7 +19,12 @@ const FIRST_PAGE = { offset: null };
 
 const chosen = new Map(); // id to run, for the two that are ticked
 const errors = errorSlot();
-const [summary, menus, comparing, content] = [el("span.muted"), el(".group"), el(".group"), el(".slot")];
+const [summary, menus, comparing, content] = [
+  el("span.muted"),
+  el(".group"),
+  el(".group"),
+  el(".slot"),
+];
 const box = search("search", "Search names, tags and models", { also: FIRST_PAGE });
 const toolbar = el(".toolbar", box, menus, el("span.spacer"), comparing);
 let state = null;
@@ -43,9 +48,17 @@ const refresh = poll(async () => {
   const loaded = await load();
   if (!loaded) return LIVE;
   const [page, { run: baseline }, regressions] = loaded;
-  const culprits = Object.fromEntries(regressions.items.map((item) => [item.run_id, item.culprits]));
+  const culprits = Object.fromEntries(
+    regressions.items.map((item) => [item.run_id, item.culprits]),
+  );
   // The minute is part of the state, since the list tells ages.
-  const next = { page, baseline, culprits, query: location.search, minute: new Date().getMinutes() };
+  const next = {
+    page,
+    baseline,
+    culprits,
+    query: location.search,
+    minute: new Date().getMinutes(),
+  };
   if (JSON.stringify(next) !== JSON.stringify(state)) {
     state = next;
     render();
@@ -64,17 +77,25 @@ function render() {
     summary,
     !unused && [
       `${plural(page.total, "run")} · `,
-      baseline ? ["judged against ", el("bdi", baseline.name)] : "set a baseline, and every other run gets a verdict",
+      baseline
+        ? ["judged against ", el("bdi", baseline.name)]
+        : "set a baseline, and every other run gets a verdict",
     ],
   );
   fill(
     menus,
     select("verdict", "Verdict", [["", "All verdicts"], ...verdicts], FIRST_PAGE),
-    multiple("tag", "Tag", tags.map((tag) => [tag, tag]), FIRST_PAGE),
+    multiple(
+      "tag",
+      "Tag",
+      tags.map((tag) => [tag, tag]),
+      FIRST_PAGE,
+    ),
   );
   fill(comparing, compareButton());
   if (unused) fill(content, welcome());
-  else if (!page.items.length) fill(content, empty("No run matches", "Clear the search or the filters."), pager(page));
+  else if (!page.items.length)
+    fill(content, empty("No run matches", "Clear the search or the filters."), pager(page));
   else fill(content, runsTable({ ...state, chosen, onChoose, onChange }), pager(page));
 }
 
@@ -105,4 +126,8 @@ function compareButton() {
     : [el("span.muted", "Tick two runs to"), el("button", { disabled: true }, "Compare")];
 }
 
-shortcut("c", "Compare the two ticked runs", () => compareAddress() && location.assign(compareAddress()));
+shortcut(
+  "c",
+  "Compare the two ticked runs",
+  () => compareAddress() && location.assign(compareAddress()),
+);
