@@ -161,7 +161,7 @@ def serve(model, text, sizes):
         start += chunk.shape[1]
 
 
-@pytest.mark.parametrize("cls", [Returning, Filling, Positioned])
+@pytest.mark.parametrize("cls", [Returning, Filling, Positioned, Hiding])
 def test_a_plain_module_with_its_own_cache_is_followed(record, cls):
     model = cls()
     baseline = record(lambda: serve(model, TEXT, 10), model)
@@ -169,15 +169,22 @@ def test_a_plain_module_with_its_own_cache_is_followed(record, cls):
     assert shared_tokens(baseline, candidate)["head"] == 10
 
 
-def test_a_hidden_cache_matches_only_the_same_history(record):
+def test_decoding_from_an_unseen_cache_matches_only_the_same_history(record):
+    class Unseen(Decoder):
+        def forward(self, tokens):
+            logits, hidden = self.run(tokens, self.so_far)
+            self.so_far = [hidden]
+            return logits
+
     def run(text):
         torch.manual_seed(0)
-        model = Hiding()
-        return record(lambda: serve(model, text, [4, 4, 1, 1]), model)
+        model = Unseen()
+        model.so_far = []
+        return record(lambda: [model(chunk) for chunk in text.split([7, 1, 1, 1], 1)], model)
 
     assert shared_tokens(run(TEXT), run(TEXT))["head"] == 10
-    assert shared_tokens(run(TEXT), run(torch.cat([OTHER[:, :4], TEXT[:, 4:]], 1)))["head"] == 0
-    assert shared_tokens(run(TEXT), run(TEXT.roll(-4, 1)))["head"] == 0
+    assert shared_tokens(run(TEXT), run(torch.cat([OTHER[:, :7], TEXT[:, 7:]], 1)))["head"] == 0
+    assert shared_tokens(run(TEXT), run(TEXT.roll(-7, 1)))["head"] == 0
 
 
 def test_two_models_of_one_class_are_two_roots(record):
@@ -185,3 +192,39 @@ def test_two_models_of_one_class_are_two_roots(record):
     run = record(lambda: [model(TEXT) for model in (target, draft, target)])
     assert [item.root for item in run.passes] == ["Returning", "Returning#2", "Returning"]
     assert [event.root for event in run.events("model")] == ["Returning", "Returning#2"]
+
+
+class Captioner(Decoder):
+    def __init__(self):
+        super().__init__()
+        self.tower = nn.Sequential(nn.Linear(12, 40), nn.Tanh())
+
+    def forward(self, tokens, cache=None, image=None):
+        logits, hidden = self.run(tokens, cache or [self.tower(image)])
+        return logits, [hidden]
+
+
+def test_an_image_conditions_the_text_through_its_decode_steps(record):
+    model, image = Captioner(), torch.randn(1, 5, 12)
+    baseline = record(lambda: model(TEXT, image=image), model)
+    candidate = record(lambda: model(TEXT[:, 9:], model(TEXT[:, :9], image=image)[1]), model)
+    counts = shared_tokens(baseline, candidate)
+    assert (counts["head"], counts["tower.1"]) == (10, 5)
+    assert baseline.passes[0].conditions.any()
+    assert all(
+        (item.conditions == baseline.passes[0].conditions).all() for item in candidate.passes
+    )
+
+
+def test_training_is_unchanged_and_recomputed_layers_are_not_passes(record, llama):
+    llama.train().requires_grad_().gradient_checkpointing_enable()
+
+    def gradient():
+        llama.zero_grad()
+        llama(TEXT, labels=TEXT, use_cache=False).loss.backward()
+        return llama.model.embed_tokens.weight.grad
+
+    expected, found = gradient(), []
+    run = record(lambda: found.append(gradient()), llama)
+    assert torch.equal(found[0], expected)
+    assert len(run.passes) == 1 and not run.events("loss")

@@ -14,7 +14,13 @@ from layerdiff.engines.default import history, samples
 from layerdiff.engines.default.samples import SampleFeed, Summaries
 from layerdiff.engines.default.text import Text
 from layerdiff.engines.default.text_feed import Prefix, TextFeed
-from layerdiff.engines.default.traits import CACHE_NAME, POSITION_NAME, Traits, traits_of
+from layerdiff.engines.default.traits import (
+    CACHE_NAME,
+    POSITION_NAME,
+    Traits,
+    held_cache,
+    traits_of,
+)
 
 if TYPE_CHECKING:
     from layerdiff.capture.models import Model
@@ -43,7 +49,8 @@ def read_call(model: "Model", module: Module, arguments: Arguments) -> Feed | No
     if text is None:
         tensors = _tensors({k: v for k, v in arguments.items() if not re.search("mask|label", k)})
         return SampleFeed(tensors)
-    prefix = _prefix(model, traits, text, cache)
+    is_held = cache is None and traits.causal and traits.holds_cache
+    prefix = _prefix(model, traits, text, held_cache(module) if is_held else cache)
     _read_mask(text, own, prefix)
     kept = own.get("logits_to_keep")
     mask = own.get("attention_mask")
@@ -56,7 +63,7 @@ def read_call(model: "Model", module: Module, arguments: Arguments) -> Feed | No
         kept_logits=kept if isinstance(kept, int) and kept < text.length else 0,
     )
     feed = TextFeed(grid, text, traits.causal, prefix)
-    feed.caches = [] if cache is None else [cache]
+    feed.caches = lambda: [held_cache(module) if is_held else cache]
     feed.role = "encoder" if not traits.causal else "embedding" * isinstance(module, Embedding)
     others = {k: v for k, v in arguments.items() if v is not cache and not _NO_SAMPLE.search(k)}
     if floats := [tensor for tensor in _tensors(others) if tensor.is_floating_point()]:
@@ -149,9 +156,11 @@ def _cache(arguments: Arguments) -> Any:
 def _prefix(model: "Model", traits: Traits, text: Text, cache: Any) -> Prefix:
     latest = model.notes.get("latest")
     prefix = Prefix(latest=latest, step=clock.step)
-    may_continue = traits.holds_cache or text.length == 1 or isinstance(text.positions, int)
+    may_continue = text.length == 1 or isinstance(text.positions, int)
     if cache is not None:
         prefix.past, prefix.history = history.cached_length(cache), history.history_of(cache)
+        if prefix.history is None and traits.holds_cache:  # perhaps cut back to a given position
+            prefix.history, prefix.in_doubt = latest, True
     elif traits.causal and not traits.is_stateless and may_continue:
         # The model may keep a cache of its own, and then only positions tell where it stands.
         prefix.past, prefix.history, prefix.in_doubt = None, latest, True

@@ -1,5 +1,6 @@
 """Ties a batch of tokens to its cache, its encoder and its images."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +33,7 @@ class TextFeed(Feed):
     def __init__(self, grid: Grid, text: Text, causal: bool, prefix: Prefix) -> None:
         self.grid = grid
         self.history = History()
-        self.caches: list[Any] = []  # held only until the pass returns
+        self.caches: Callable[[], list[Any]] = list  # asked, and let go, when the pass returns
         self.floats: Summaries | None = None
         self.source: Text | None = None  # the encoder's tokens, if this call runs the encoder
         self.memory: tuple[Summaries, Recent] | None = None  # or the encoder's result
@@ -45,9 +46,9 @@ class TextFeed(Feed):
         elif self.role == "embedding":
             samples.remember_embedding(self, output)
         elif self._causal:
-            for cache in self.caches + _returned_caches(output):
+            for cache in self.caches() + _returned_caches(output):
                 remember(cache, self.history)
-        self.caches = []
+        self.caches = list
 
     def resolve(self) -> Tokens:
         text, batch = self._text, self.grid.batch

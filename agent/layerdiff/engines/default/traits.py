@@ -36,7 +36,7 @@ def traits_of(module: Module, root: Module) -> Traits:
         is_hugging_face = any(hasattr(part, "config_class") for part in parts)
         traits = Traits(
             causal=decoder in parts or (module is not encoder and _is_causal(module)),
-            holds_cache=not is_hugging_face and any(map(_holds_cache, parts)),
+            holds_cache=not is_hugging_face and bool(held_cache(module)),
             has_encoder=decoder in parts,
             is_stateless=is_hugging_face or isinstance(module, Embedding),
         )
@@ -59,13 +59,24 @@ def _is_causal(module: Module) -> bool:
     takes_cache = any(CACHE_NAME.search(name) for name in names[1:])
     if hasattr(module, "config_class"):
         return takes_cache and getattr(module.config, "is_decoder", True) is not False
-    if takes_cache or any(map(_holds_cache, parts)) or re.search("(?i)causal|gpt|decoder", classes):
+    if takes_cache or held_cache(module) or re.search("(?i)causal|gpt|decoder", classes):
         return True
     sizes = {part.num_embeddings for part in parts if isinstance(part, Embedding)}
     projects = any(getattr(part, "out_features", None) in sizes for part in parts)
     return projects and not re.search("(?i)bert|masked|mlm", classes)
 
 
-def _holds_cache(module: Module) -> bool:
-    names = (*vars(module), *module._buffers, *module._modules)
-    return any(_HELD_CACHE.search(n) and not re.search("cos|sin|rope|freq|use_", n) for n in names)
+def held_cache(module: Module) -> list[object]:
+    """What the first part that keeps a cache in its attributes has there now."""
+    return next(filter(None, map(_cache_attributes, module.modules())), [])
+
+
+def _cache_attributes(module: Module) -> list[object]:
+    parts = {name: part for name, part in module._modules.items() if "cache" in name}
+    return [
+        value._buffers | vars(value) if isinstance(value, Module) else value
+        for name, value in (vars(module) | module._buffers | parts).items()
+        if _HELD_CACHE.search(name)
+        and not re.search("cos|sin|rope|freq|mask", name)
+        and not isinstance(value, (bool, int, float, str))
+    ]
