@@ -84,8 +84,13 @@ class Upload:
             info = self._run_infos.get(run_id)
             if info is None:
                 run = self._server.call(api.Run, "GET", run_path(run_id))
-                started_at = run.started_at.timestamp()
-                info = RunInfo(id=run.id, name=run.name, project=run.project, started_at=started_at)
+                info = RunInfo(
+                    id=run.id,
+                    name=run.name,
+                    project=run.project,
+                    tags=tuple(run.tags),
+                    started_at=run.started_at.timestamp(),
+                )
             frame = stand_in(path, info, self._streams.get(_stream_id(path)))
             self._server.read("POST", "/frames", encode_frame(frame), project=None)
 

@@ -14,4 +14,5 @@ def stand_in(damaged: Path, run: RunInfo, stream: StreamInfo | None = None) -> F
     """It has the damaged frame's key, so a server that already has the real one refuses it."""
     stream_id, _, seq = damaged.stem.partition("-")
     loss = Loss(reason="a file in the spool was torn or damaged", frames=1)
-    return Frame(run, stream or StreamInfo(id=stream_id), int(seq), events=[loss])
+    stream = stream or StreamInfo(id=stream_id, rank=0, world_size=1)
+    return Frame(run, stream, int(seq), events=[loss])
