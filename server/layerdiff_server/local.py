@@ -32,10 +32,18 @@ class AppTransport(httpx.BaseTransport):
 
     def __init__(self, app: ASGIApp, on_close: Callable[[], None]) -> None:
         self._app, self._on_close = app, on_close
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="layerdiff-local")
-        self._thread.daemon = True
+        self._closed: Future[None] = Future()
+        started: Future[asyncio.AbstractEventLoop] = Future()
+
+        async def serve() -> None:  # when it returns, asyncio cancels what is left
+            started.set_result(asyncio.get_running_loop())
+            await asyncio.wrap_future(self._closed)
+
+        self._thread = threading.Thread(
+            target=lambda: asyncio.run(serve()), name="layerdiff-local", daemon=True
+        )
         self._thread.start()
+        self._loop = started.result()
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         exchange = _Exchange(self._app, self._loop, request)
@@ -43,11 +51,10 @@ class AppTransport(httpx.BaseTransport):
         return httpx.Response(start["status"], headers=start.get("headers"), stream=exchange)
 
     def close(self) -> None:
-        if not self._loop.is_closed():
+        if not self._closed.done():
             self._on_close()
-            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._closed.set_result(None)
             self._thread.join()
-            self._loop.close()
 
 
 class _Exchange(httpx.SyncByteStream):

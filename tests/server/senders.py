@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,12 +14,22 @@ from tests.support.servers import wait_for
 from tests.support.synthetic import synthetic_frames
 
 TOKENS_PER_FRAME = 4
-MOST_FRAMES = 400
+MOST_FRAMES = 100
+
+_NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # spares each sender loading certificates
 
 
-def frames_of(name, fault=None, count=MOST_FRAMES):
-    tokens = count * TOKENS_PER_FRAME
-    return synthetic_frames(name, tokens=tokens, per_frame=TOKENS_PER_FRAME, fault=fault)
+def frames_of(name, fault=None):
+    tokens = MOST_FRAMES * TOKENS_PER_FRAME
+    return synthetic_frames(name, modules=4, tokens=tokens, per_frame=TOKENS_PER_FRAME, fault=fault)
+
+
+def set_baseline(server):
+    """A healthy run with every token that a sender can reach."""
+    first, *rest = frames_of("base")
+    first.passes += [item for frame in rest for item in frame.passes]
+    server.send([first])
+    server.http.put("/api/v1/baseline", json={"run": "base"}).raise_for_status()
 
 
 class Senders:
@@ -75,7 +86,7 @@ class Senders:
     def _send(self, index):
         name = f"run-{index}"
         servers = itertools.cycle(self._servers)
-        with httpx.Client(timeout=60, trust_env=False) as http:
+        with httpx.Client(timeout=60, trust_env=False, verify=_NO_TLS) as http:
             for frame in frames_of(name, "layers.2" if index % 2 else None):
                 data = encode_frame(frame)
                 while not self._try(http, next(servers), data):
@@ -84,7 +95,7 @@ class Senders:
                         return
                 self.acknowledged[name][frame.key] = data
                 # Ever slower, so that the frames last however long the test takes.
-                if self._ending.wait(0.02 + 0.004 * frame.seq):
+                if self._ending.wait(0.02 * frame.seq):
                     return
 
     def _try(self, http, server, data):

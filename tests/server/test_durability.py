@@ -7,16 +7,11 @@ from sqlalchemy import select
 
 from layerdiff_server.store.database import Database
 from layerdiff_server.store.schema import comparisons
-from tests.server.senders import Senders, frames_of
+from tests.server.senders import Senders, set_baseline
 from tests.support.postgres import Postgres
 from tests.support.servers import Server, Worker, wait_for
 
 pytestmark = pytest.mark.slow
-
-
-def set_baseline(server):
-    server.send(frames_of("base"))
-    server.http.put("/api/v1/baseline", json={"run": "base"}).raise_for_status()
 
 
 def leases(database_url):

@@ -77,8 +77,10 @@ def set_webhook(ctx: ServerAdmin, webhook: Webhook) -> Webhook:
 
 
 def _baseline(project: ProjectRecord) -> Baseline:
-    return Baseline(project=project.name, run=project.baseline and project.baseline.ref)
+    return Baseline(project=project.name, run=project.baseline.ref if project.baseline else None)
 
 
 def _settings(project: ProjectRecord) -> ProjectSettings:
-    return ProjectSettings(noise=project.noise and project.noise.ref, options=project.options)
+    return ProjectSettings(
+        noise=project.noise.ref if project.noise else None, options=project.options
+    )

@@ -113,7 +113,7 @@ class Runner:
         pairing = lease.pairing
         baseline = StoredRun(self._store, pairing.baseline)
         candidate = StoredRun(self._store, pairing.candidate)
-        noise = pairing.noise and StoredRun(self._store, pairing.noise)
+        noise = StoredRun(self._store, pairing.noise) if pairing.noise else None
         return _Progress(Comparison(baseline, candidate, noise, pairing.options))
 
     def _fail(self, lease: Lease, error: Exception) -> None:

@@ -43,7 +43,7 @@ class ProjectRecord:
 
     @property
     def setup(self) -> Setup | None:
-        return self.baseline and Setup(self.baseline, self.noise, self.options)
+        return Setup(self.baseline, self.noise, self.options) if self.baseline else None
 
 
 def get_project(store: Store, name: str) -> ProjectRecord:

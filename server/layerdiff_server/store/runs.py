@@ -39,7 +39,7 @@ class RunRecord:
 
     @property
     def info(self) -> RunInfo:
-        return RunInfo(id=self.id, name=self.name, project=self.project, started_at=self.started_at)
+        return RunInfo.model_validate(vars(self))
 
 
 _RECORDS = select(*(runs.c[name] for name in RunRecord.__dataclass_fields__))
