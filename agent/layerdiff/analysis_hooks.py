@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from layerdiff import session
 from layerdiff.capture import state, switches
+from layerdiff.transient_hook import TransientHook
 from layerdiff_core import limits
 from layerdiff_core.events import CustomMetric
 from layerdiff_core.rules import Rules, layer_index
@@ -199,7 +200,7 @@ def _forward_hook(path: str) -> Callable[..., None]:
     def after(module: Module, inputs: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         if torch.compiler.is_compiling() or id(module) in _shadowed:
             return
-        if switches.recording() and state.thread.tape not in (None, False):
+        if switches.recording() and state.thread.tape and not state.thread.paused:
             analyze(path, module, session.current_step(), inputs, kwargs, output, tag="record")
 
-    return after
+    return TransientHook(after)

@@ -10,6 +10,9 @@ from collections.abc import Mapping
 from functools import lru_cache
 
 from layerdiff_core.report import Grade, OperatorClass
+from layerdiff_core.rules import Rules
+
+_parse_rule = lru_cache(maxsize=1024)(Rules.parse)
 
 HEADLINE: dict[OperatorClass, str] = {"A": "kl", "B": "angle_deg", "C": "ipd", "D": "snr_db"}
 
@@ -36,10 +39,8 @@ def classify(
 ) -> OperatorClass:
     """The class of a module, from its path and class name. The last matching override wins."""
     if overrides:
-        from layerdiff_core.rules import Rules
-
         for rule, operator_class in reversed(list(overrides.items())):
-            if Rules.parse(rule).matches(module, cls):
+            if _parse_rule(rule).matches(module, cls):
                 return operator_class
     return _by_name(module.rpartition(".")[2].lower(), cls.lower())
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerdiff.checks.chance import private_generator
 from layerdiff.checks.choices import Choices
 from layerdiff.checks.copies import copy_strided
 from layerdiff.checks.precision import WIDENED, Precision
@@ -58,7 +59,7 @@ class Preparer:
 
     def __init__(self, way: Way, precision: Precision) -> None:
         self._way, self._precision = way, precision
-        self._noise = None if way.jitter is None else torch.Generator().manual_seed(way.jitter)
+        self._noise = None if way.jitter is None else private_generator(way.jitter + 1)
 
     def input(self, tensor: Tensor) -> Tensor:
         if self._way.change and tensor.dtype in WIDENED and tensor.numel():

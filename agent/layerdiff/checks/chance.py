@@ -11,6 +11,11 @@ RandomState = list[tuple[torch.Generator, Tensor]]
 _DROPOUT = ("dropout", "bernoulli", "rrelu", "attention")
 
 
+def private_generator(stream: int = 0) -> torch.Generator:
+    """Far from the small seeds that users draw their data from."""
+    return torch.Generator().manual_seed(0x5EED_0000 + stream)
+
+
 def random_state(tensors: Iterable[Tensor]) -> RandomState:
     """Of the CPU, and of each device that one of these tensors is on."""
     generators = [torch.default_generator]

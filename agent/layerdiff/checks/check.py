@@ -20,6 +20,7 @@ from layerdiff.checks.outcome import CheckName, Outcome, Unchecked
 from layerdiff.checks.reporter import Reporter
 from layerdiff.checks.reproducer import save_reproducer
 from layerdiff.checks.results import CheckResult, describe
+from layerdiff.transient_hook import TransientHook
 from layerdiff_core import operator_classes
 from layerdiff_core.report import OperatorClass
 from layerdiff_core.steps import Steps
@@ -151,7 +152,7 @@ class Check:
 
     @property
     def _step(self) -> int:
-        by_recording = switches.follows_every_model() or switches.attached or self._passes < 0
+        by_recording = switches.enabled() or self._passes < 0
         return session.current_step() if by_recording else self._passes
 
     def _is_due(self) -> bool:
@@ -162,7 +163,7 @@ class Check:
             if not is_off_limits():
                 self._passes += 1
 
-        undo.enter_context(model.register_forward_pre_hook(count, prepend=True))
+        undo.enter_context(model.register_forward_pre_hook(TransientHook(count), prepend=True))
 
     @contextlib.contextmanager
     def _working(self, module: str, op: str = "") -> Iterator[None]:

@@ -22,6 +22,7 @@ _CONDITION_MARGIN = 4
 # The reference's own code may be this many tolerances off in the call's precision: a long formula
 # rounds many times. Beyond that, the formula is unstable.
 _OWN_CODE_MARGIN = 4
+_GRADIENT_MARGIN = 8  # the gradient of a softmax is a difference of near equals
 
 NOT_REPEATABLE = "changes from one run to the next"
 
@@ -29,7 +30,8 @@ NOT_REPEATABLE = "changes from one run to the next"
 def assess(call: Call, observed: Products, way: Way, exact: Products | None = None) -> Outcome:
     """Compare `observed` with the call run `way` in higher precision, which may be at hand."""
     way = replace(way, wide=True)
-    outcome = compare(call, observed, call.rerun(way) if exact is None else exact)
+    exact = call.rerun(way) if exact is None else exact
+    outcome = compare(call, observed, exact)
     if outcome.passed or not outcome.rows:
         return outcome
 
@@ -46,27 +48,31 @@ def assess(call: Call, observed: Products, way: Way, exact: Products | None = No
         narrow = {}
     if not way.reference and not (repeat := compare(call, observed, narrow)).passed:
         return replace(repeat, cause=NOT_REPEATABLE)
-    exact = call.rerun(replace(way, choices=Choices(narrow_choices)))
+    # Another precision draws other random numbers, and then only `narrow` is comparable.
+    if call.drew_random and narrow and (outcome := compare(call, observed, narrow)).passed:
+        return outcome
+    if narrow_choices:
+        exact = call.rerun(replace(way, choices=Choices(narrow_choices)))
     own = errors_between(call, narrow, exact)
     moved: Errors = {}
+    margin = _GRADIENT_MARGIN if call.is_gradient else _OWN_CODE_MARGIN
+
+    def limit(name: str, tolerance: float) -> Tensor:
+        nothing = torch.zeros((), dtype=torch.float64, device="cpu")
+        explained = tolerance + _CONDITION_MARGIN * _finite(moved.get(name, nothing))
+        like_reference = 2 * _finite(own.get(name, nothing))
+        if tolerance:
+            like_reference = like_reference.clamp_max(margin * tolerance)
+        return torch.maximum(explained, like_reference)
+
     for draw in range(_DRAWS):
+        if (outcome := compare(call, observed, exact, limit)).passed:
+            return outcome
         # Half of the draws choose freely, to show the rows where a tie could go either way.
-        choices = Choices(narrow_choices) if draw % 2 else None
+        choices = None if draw % 2 else Choices(narrow_choices)
         jittered = call.rerun(replace(way, jitter=draw, choices=choices))
         for name, errors in errors_between(call, jittered, exact).items():
             moved[name] = torch.maximum(moved.get(name, errors), errors)
-
-    def limit(name: str, tolerance: float) -> Tensor:
-        nothing = torch.zeros((), dtype=torch.float64)
-        explained = tolerance + _CONDITION_MARGIN * _finite(moved.get(name, nothing))
-        like_reference = 2 * _finite(own.get(name, nothing))
-        # Another precision draws other random numbers, and then only `narrow` is comparable.
-        if tolerance and not call.drew_random:
-            like_reference = like_reference.clamp_max(_OWN_CODE_MARGIN * tolerance)
-        return torch.maximum(explained, like_reference)
-
-    if call.drew_random and narrow and (outcome := compare(call, observed, narrow)).passed:
-        return outcome
     return compare(call, observed, exact, limit)
 
 
@@ -92,6 +98,8 @@ def compare(call: Call, observed: Products, exact: Products, limit: Limit | None
 
 
 def errors_between(call: Call, observed: Products, exact: Products) -> Errors:
+    if call.is_gradient:
+        observed = _without_vanishing(call, observed, exact)
     return {
         name: _errors(tensor, exact[name], call)
         for name, tensor in observed.items()
@@ -121,6 +129,20 @@ def require_numbers(call: Call) -> None:
         t.isfinite().all() for t in call.inputs() if t.dtype in WIDENED
     ):
         raise Unchecked("its inputs already hold NaN or Inf")
+
+
+def _without_vanishing(call: Call, observed: Products, exact: Products) -> Products:
+    """Leave out gradients that are nothing beside the others, as a lone token's query's is."""
+
+    def size(tensor: Tensor) -> float:
+        return float(tensor.abs().max()) if tensor.numel() else 0.0
+
+    noise = max(map(size, exact.values()), default=0) * call.precision.tolerance(torch.float64)
+    return {
+        name: tensor
+        for name, tensor in observed.items()
+        if not (size(tensor) < noise and size(exact.get(name, tensor)) < noise)
+    }
 
 
 def _errors(observed: Tensor, exact: Tensor, call: Call) -> Tensor:

@@ -9,13 +9,17 @@ from torch import Tensor
 from torch.nn import Module
 
 from layerdiff.checks.call import Preparer, Products, Way, name_outputs
+from layerdiff.checks.chance import private_generator
 from layerdiff.checks.copies import StateBudget
 from layerdiff.checks.module_call import Exchange, ModuleCall, child_input_names, overwritten_name
 from layerdiff.checks.outcome import Unchecked
 from layerdiff.checks.precision import WIDENED
 from layerdiff.checks.sandbox import Sandbox
-from layerdiff.checks.stand_in import StandIns, cast_weights, refusal, state_of
+from layerdiff.checks.stand_in import ConvertedOnRead, StandIns, cast_weights, refusal, state_of
 from layerdiff.checks.structure import Copier, tensors_in
+
+# A larger weight is widened only where it is used, which for a table of experts is in part.
+_WIDENED_EARLY = 1 << 22
 
 
 class ModuleRerun:
@@ -58,6 +62,10 @@ class ModuleRerun:
         try:
             if source is not call.target:
                 self._place_reference(stand_ins)
+            if self._way.wide:
+                for stand_in, _ in stand_ins.pairs:
+                    if stand_in._parameters:
+                        stand_in._parameters = ConvertedOnRead(stand_in._parameters, self._weight)
             output = self._call_root(stand_ins, args, kwargs)
         finally:
             stand_ins.release()
@@ -126,13 +134,19 @@ class ModuleRerun:
         self._leaves.append(copy.requires_grad_())
         return copy.clone()  # a leaf may not be changed in place
 
+    def _weight(self, tensor: Tensor) -> Tensor:
+        """Some operators, such as conv2d, check dtypes before the sandbox sees them."""
+        if tensor.dtype not in WIDENED or tensor.numel() > _WIDENED_EARLY:
+            return tensor.detach()
+        return tensor.detach().to(torch.promote_types(tensor.dtype, self._call.precision.wide))
+
     def _state(self, tensor: Tensor) -> Tensor:
         shared = id(tensor) in self._call.budget.shared or isinstance(tensor, torch.nn.Parameter)
         return tensor if shared else self._preparer.state(tensor)
 
 
 def _seeded_gradient(like: Tensor) -> Tensor:
-    drawn = torch.randn(like.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    drawn = torch.randn(like.shape, generator=private_generator(), device="cpu")
     # Sixteenths are the same numbers in every precision.
     return drawn.mul_(16).round_().div_(16).to(like.device, like.dtype)
 

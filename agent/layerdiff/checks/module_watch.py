@@ -14,6 +14,7 @@ from layerdiff.checks.check import Check, is_off_limits
 from layerdiff.checks.module_call import ModuleCall
 from layerdiff.checks.outcome import Unchecked
 from layerdiff.checks.stand_in import refusal
+from layerdiff.transient_hook import TransientHook
 from layerdiff_core.rules import Rules
 
 
@@ -61,7 +62,7 @@ class ModuleWatch:
         self._check._count_passes(self._model, undo)
 
     def _hook(self, module: Module, path: str, role: Role, undo: contextlib.ExitStack) -> None:
-        # A deep copy of the model carries these hooks along, and is none of our business.
+        # A shallow copy, such as a DataParallel replica, shares these hooks.
         def before(called: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if not is_off_limits() and called is module and self._check._is_due():
                 # Others' hooks are part of what the module does, so ours enclose them.
@@ -72,8 +73,12 @@ class ModuleWatch:
         def after(called: Module, args: Any, kwargs: Any, output: Any) -> Any:
             return None if is_off_limits() else self._leave(called, role, output)
 
-        first = module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
-        last = module.register_forward_hook(after, with_kwargs=True, always_call=True)
+        first = module.register_forward_pre_hook(
+            TransientHook(before), prepend=True, with_kwargs=True
+        )
+        last = module.register_forward_hook(
+            TransientHook(after), with_kwargs=True, always_call=True
+        )
         undo.enter_context(first)
         undo.enter_context(last)
 

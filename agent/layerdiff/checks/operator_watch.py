@@ -15,6 +15,7 @@ from layerdiff.checks.enclosing import Enclosing
 from layerdiff.checks.operator_call import OperatorCall
 from layerdiff.checks.schemas import KernelMode, facts
 from layerdiff.checks.structure import tensors_in
+from layerdiff.transient_hook import TransientHook
 from layerdiff_core.rules import Rules
 
 _MOST_SHAPES = 100_000
@@ -75,8 +76,12 @@ class OperatorWatch:
         undo.callback(lambda: leave(entered.module))  # KeyboardInterrupt runs no hooks
         for module in model.modules():
             if not isinstance(module, torch.jit.ScriptModule):
-                undo.enter_context(module.register_forward_pre_hook(enter, prepend=True))
-                undo.enter_context(module.register_forward_hook(leave, always_call=True))
+                undo.enter_context(
+                    module.register_forward_pre_hook(TransientHook(enter), prepend=True)
+                )
+                undo.enter_context(
+                    module.register_forward_hook(TransientHook(leave), always_call=True)
+                )
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_off_limits() or not self._check._is_due() or not self._is_chosen(op):

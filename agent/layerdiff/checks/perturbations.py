@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from layerdiff.checks.chance import private_generator
 from layerdiff.checks.copies import bits
 from layerdiff.checks.structure import Convert
 from layerdiff_core.rows import MASK_MAGNITUDE
@@ -10,8 +11,7 @@ from layerdiff_core.rows import MASK_MAGNITUDE
 
 def add_noise(tensor: Tensor) -> Tensor:
     """About one step of the dtype, up or down. A fixed epsilon would round away."""
-    generator = torch.Generator().manual_seed(0)
-    signs = torch.randint(2, tensor.shape, generator=generator, device="cpu") * 2 - 1
+    signs = torch.randint(2, tensor.shape, generator=private_generator(), device="cpu") * 2 - 1
     step = (signs * torch.finfo(tensor.dtype).eps).to(tensor.device, tensor.dtype)
     return _where_ordinary(tensor, torch.addcmul(tensor, tensor, step))
 

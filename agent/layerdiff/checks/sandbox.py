@@ -174,6 +174,7 @@ class Sandbox(KernelMode):
         self._avoided.append(op)
         try:
             with self:
-                return kernel(*args, **kwargs)
+                result = kernel(*args, **kwargs)
+            return result if op._schema.returns else None
         finally:
             self._avoided.pop()

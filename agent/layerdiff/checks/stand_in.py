@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.nn import Module, ModuleDict, ModuleList
 
+from layerdiff.checks.structure import Convert
+
 _MACHINERY = frozenset(vars(Module())) | {"_compiled_call_impl", "_call_impl"}
 _HOOK_TABLES = tuple(
     name for name, v in vars(Module()).items() if isinstance(v, dict) and "hook" in name
@@ -137,6 +139,21 @@ class StandIns:
             vars(stand_in).clear()
         self._made.clear()
         self.pairs.clear()
+
+
+class ConvertedOnRead(dict[str, Any]):
+    """A table of parameters. Most stand-ins never have theirs read, so none is converted early."""
+
+    def __init__(self, table: dict[str, Any], convert: Convert) -> None:
+        super().__init__(table)
+        self._convert = convert
+        self._converted: dict[int, tuple[Any, Any]] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        tensor = super().__getitem__(name)
+        if tensor is not None and id(tensor) not in self._converted:
+            self._converted[id(tensor)] = tensor, self._convert(tensor)
+        return None if tensor is None else self._converted[id(tensor)][1]
 
 
 def cast_weights(stand_in: Module, real: Module) -> None:

@@ -97,7 +97,8 @@ class Copier:
         clone = self._remember(value, copy.copy(value))
         if clone is not value:
             for name, item in list(vars(value).items()):
-                vars(clone)[name] = self(item, held or not is_record)
+                if type(item) not in _ATOMS:
+                    vars(clone)[name] = self(item, held or not is_record)
         return clone
 
     def _container(self, value: Any, held: bool) -> Any:

@@ -108,7 +108,7 @@ def _through_out(op: Any, sibling: Any, *args: Any, **kwargs: Any) -> Any:
     with torch._C._DisableTorchDispatch():
         shapes = op(*(a.to("meta") if isinstance(a, Tensor) else a for a in args), **kwargs)
     shapes = shapes if isinstance(shapes, tuple) else (shapes,)
-    outs = [torch.empty_like(shape, device="cpu") for shape in shapes]
+    outs = [torch.empty(like.shape, dtype=like.dtype, device="cpu") for like in shapes]
     return sibling(*args, **kwargs, **dict(zip(names, outs, strict=True)))
 
 

@@ -16,7 +16,7 @@ class Probes:
         if isinstance(probes, int):
             if probes < 1:
                 raise ValueError(f"probes is {probes}. Give 1 or more, or a tensor of probe rows.")
-            drawn = np.random.default_rng(seed).standard_normal((probes, min(width, BLOCK_COLUMNS)))
+            drawn = self._generator(0).standard_normal((probes, min(width, BLOCK_COLUMNS)))
             self._drawn = drawn / np.linalg.norm(drawn, axis=1, keepdims=True)
             return
         given = Operand(probes, "probe tensor")
@@ -33,5 +33,9 @@ class Probes:
             return block @ self._given[index].T
         columns = block.shape[-1]
         if index:  # fresh signs make the same numbers independent of the first block's
-            block = block * np.random.default_rng([self._seed, index]).choice([-1, 1], columns)
+            block = block * self._generator(index).choice([-1, 1], columns)
         return block @ self._drawn[:, :columns].T
+
+    def _generator(self, block: int) -> np.random.Generator:
+        # Not the plain seed: data drawn from it would be its own first probe.
+        return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(0x1BD, block)))
