@@ -1,0 +1,47 @@
+"""`layerdiff replay` on real continuous batching, where one weight was changed after loading."""
+
+import sys
+
+import pytest
+
+from layerdiff_client.cli import main
+from tests.engines.serving import HERE, compare, passes_of, positions_by_request, replay, run_to_end
+
+FED = [40 + 2, 3 + 2, 35 + 2]
+
+
+@pytest.fixture(scope="module")
+def batched(store):
+    run_to_end(
+        [sys.executable, HERE / "batching.py", store.parent / "checkpoint"], store, "batched"
+    )
+    return "batched"
+
+
+def test_only_requests_are_recorded(store, batched):
+    fed = positions_by_request(passes_of(store, batched))
+    assert [steps[-1][-1] + 1 for _, steps in sorted(fed.items())] == FED
+
+
+def test_replay_feeds_the_same_steps_and_finds_the_fault(store, batched):
+    baseline = replay(store, batched)
+    original = positions_by_request(passes_of(store, batched)).values()
+    replayed = [recorded.tokens["position"].tolist() for recorded in passes_of(store, baseline)]
+    assert sorted(replayed) == sorted(step for steps in original for step in steps)
+    report = compare(store, baseline, batched)
+    assert [culprit.module for culprit in report.culprits] == ["model.layers.1.mlp.up_proj"]
+    assert report.coverage.tokens_candidate_only == report.coverage.tokens_baseline_only == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bached"], 'Closest: "batched"'),
+        (["batched", "--name", "batched"], "would hide the run"),
+        (["batched", "--root", "Other"], "Choose with --root, from: LlamaForCausalLM"),
+    ],
+)
+def test_mistakes_name_their_fix(store, batched, arguments, message, monkeypatch, capsys):
+    monkeypatch.setenv("LAYERDIFF_DIR", str(store))
+    assert main(["replay", *arguments]) == 2
+    assert message in capsys.readouterr().err
