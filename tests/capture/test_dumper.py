@@ -7,11 +7,13 @@ import torch
 from torch import nn
 
 from layerdiff import dumper
+from layerdiff.capture import writer
 from layerdiff.capture.context import laid_over
 from layerdiff_core import settings
 from layerdiff_core.context_filter import ContextFilter
 from layerdiff_core.globs import RuleError
 from layerdiff_core.naming import anonymous_names
+from layerdiff_core.whole import whole_tensors
 from tests.support.matching import ids
 from tests.support.recorded import reset_agent
 
@@ -198,3 +200,16 @@ def test_filter_expressions(text, expected):
 def test_a_filter_is_never_executed(text):
     with pytest.raises(RuleError):
         ContextFilter.parse(text)
+
+
+def test_dumps_of_one_step_share_a_pass_and_keep_their_own_values(record):
+    def work():
+        with writer.current()._working:  # so that no write comes between them
+            for number in range(4):
+                dumper.dump(f"x{number}", (X + number, X + number))
+
+    run = record(work, FULL="x2")
+    (item,) = run.passes
+    for number, call in enumerate(item.layout.calls):
+        assert [item.rows_of(index)["min"].min() for _, index in call.outputs] == [number] * 2
+    assert [values[0, 0] for values in whole_tensors(item).values()] == [2]

@@ -217,7 +217,7 @@ def test_an_image_conditions_the_text_through_its_decode_steps(record):
 
 
 def test_training_is_unchanged_and_recomputed_layers_are_not_passes(record, llama):
-    llama.train().requires_grad_().gradient_checkpointing_enable()
+    llama.train().requires_grad_().activation_checkpointing_enable()
 
     def gradient():
         llama.zero_grad()

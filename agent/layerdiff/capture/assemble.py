@@ -38,6 +38,7 @@ class Draft:
     dropped: bool = False  # the queue had no room for a chunk
     failed: bool = False  # a chunk raised
     chunks: list[Chunk] = field(default_factory=list)  # of a stray, which waits to be whole
+    copies: dict[int, keeping.Copy] = field(default_factory=dict)  # by place in the log
     assembly: "Assembly | None" = None
 
     def can_join(self, other: "Draft") -> bool:
@@ -47,17 +48,14 @@ class Draft:
 
 class Assembly:
     def __init__(self, draft: Draft, budget: int, one_in: int) -> None:
-        self.entries = 0  # of the log
         self.contents = Contents()
-        self.copies: dict[int, keeping.Copy] = {}
         self._fed = draft.feed.tokens if draft.feed else Tokens(np.zeros(0, TOKEN))
         self._grid = draft.feed.grid if draft.feed else _NO_GRID
         self._tokens = TokenTable(self._fed.table, self._grid, draft.step)
         self._thinner = Thinner(self._tokens, budget, one_in)
 
-    def absorb(self, chunk: Chunk) -> None:
-        self.contents.absorb(chunk, self._thinner)
-        self.entries += len(chunk.log)
+    def absorb(self, chunks: list[Chunk]) -> None:
+        self.contents.absorb(chunks, self._thinner)
 
     def finish(self, draft: Draft, allowance: keeping.Allowance) -> tuple[Pass, int]:
         """The pass, and how many of its tensors could not be kept whole."""
@@ -90,7 +88,7 @@ class Assembly:
             item.rows = take(contents.rows, order)
         if draft.salt:
             item.tokens = _salted(item.tokens, draft.salt)
-        copies = [(plan.node_at[at], c) for at, c in self.copies.items() if at in plan.node_at]
+        copies = [(plan.node_at[at], c) for at, c in draft.copies.items() if at in plan.node_at]
         return item, keeping.pack(item, copies, stored, allowance) if copies else 0
 
     def _plan(self, draft: Draft) -> tuple[Plan, NDArray[np.int64] | None]:

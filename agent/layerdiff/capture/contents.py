@@ -63,9 +63,9 @@ class Contents:
         self._held: list[NDArray[np.bool_] | None] = []
         self._top: list[Rows] = []
 
-    def absorb(self, chunk: Chunk, thinner: Thinner) -> None:
-        rows, top = chunk.batch.collect()
-        script = (_cached_script if len(rows) <= CACHED_ROWS else Script)(tuple(chunk.log))
+    def absorb(self, chunks: list[Chunk], thinner: Thinner) -> None:
+        log, rows, top = _collected(chunks)
+        script = (_cached_script if len(rows) <= CACHED_ROWS else Script)(tuple(log))
         if script.rows != len(rows):
             raise RuntimeError("A pass's summaries do not fit its log.")
         seen, known = self._seen, len(self._seen)
@@ -106,6 +106,18 @@ def take(rows: Rows, indices: NDArray[np.int64]) -> Rows:
     return rows.view(f"V{rows.itemsize}").take(indices).view(rows.dtype)
 
 
+def _collected(chunks: list[Chunk]) -> tuple[list[Any], Rows, Rows]:
+    """One log and its summaries. Small chunks, such as dumps, cost far less together."""
+    if len(chunks) == 1:
+        return chunks[0].log, *chunks[0].batch.collect()
+    parts = [chunk.batch.collect() for chunk in chunks]
+    log, first_row = [], 0
+    for chunk, (rows, _) in zip(chunks, parts, strict=True):
+        log += [entry + first_row if type(entry) is int else entry for entry in chunk.log]
+        first_row += len(rows)
+    return log, _joined([rows for rows, _ in parts], ROW), _joined([top for _, top in parts], TOP)
+
+
 def _compacted(rows: Rows, wanted: NDArray[np.bool_], bounds: NDArray[np.int64]) -> Rows:
     """The rows of the wanted tensors. Many rows are moved in place, since new memory is slow."""
     if len(rows) < _MANY_ROWS:
@@ -122,4 +134,4 @@ def _compacted(rows: Rows, wanted: NDArray[np.bool_], bounds: NDArray[np.int64])
 def _joined(parts: list[Rows], dtype: np.dtype[Any]) -> Rows:
     if len(parts) == 1:
         return parts[0]
-    return np.concatenate([part.view(f"V{dtype.itemsize}") for part in parts]).view(dtype)
+    return np.frombuffer(bytearray().join(part.view(np.uint8).data for part in parts), dtype)

@@ -41,6 +41,7 @@ class Run:
         self._events: list[Event] = []
         self._texts: dict[str, Texts] = {}
         self._strays: Draft | None = None
+        self._stray_entries = self._stray_rows = 0
         self.rank, self.world_size = parallel.rank_and_world_size()
         self._announces = self.rank == 0 and self._info.id not in _begun
         _begun.add(self._info.id)
@@ -50,27 +51,26 @@ class Run:
             self._texts[event.root] = Texts(event.source)
         self._events.append(event)
 
-    def add_chunk(self, draft: Draft, chunk: Chunk) -> None:
+    def add_chunks(self, draft: Draft, chunks: list[Chunk]) -> None:
         draft.assembly = draft.assembly or Assembly(draft, self._budget, self._one_in)
-        draft.assembly.absorb(chunk)
+        draft.assembly.absorb(chunks)
 
-    def add_draft(self, draft: Draft, copies: dict[int, keeping.Copy]) -> None:
+    def add_draft(self, draft: Draft) -> None:
         """The pass is complete. Stray calls of one step are joined into one."""
-        target, offset = draft, 0
-        if self._strays is not None and (joined := self._strays.assembly) is not None:
-            is_full = joined.entries > _JOINED_ENTRIES or joined.contents.size > _JOINED_ROWS
-            if self._strays.can_join(draft) and not is_full:
-                target, offset = self._strays, joined.entries
-            else:
-                self._finish_strays()
-        for chunk in draft.chunks:
-            self.add_chunk(target, chunk)
-        if target.assembly is not None:
-            target.assembly.copies |= {place + offset: copy for place, copy in copies.items()}
-            if draft.stray:
-                self._strays = target
-            else:
-                self._finish(draft)
+        is_full = self._stray_entries > _JOINED_ENTRIES or self._stray_rows > _JOINED_ROWS
+        if self._strays is not None and (is_full or not self._strays.can_join(draft)):
+            self._finish_strays()
+        if not draft.stray:
+            self._finish(draft)
+            return
+        entries = sum(len(chunk.log) for chunk in draft.chunks)
+        self._stray_rows += sum(chunk.rows for chunk in draft.chunks)
+        if self._strays is None:
+            self._strays = draft
+        else:
+            self._strays.chunks += draft.chunks
+            self._strays.copies |= {at + self._stray_entries: c for at, c in draft.copies.items()}
+        self._stray_entries += entries
 
     def write(self) -> None:
         self._finish_strays()
@@ -83,12 +83,15 @@ class Run:
 
     def _finish_strays(self) -> None:
         strays, self._strays = self._strays, None
-        if strays is not None:
+        self._stray_entries = self._stray_rows = 0
+        if strays is not None and strays.chunks:
+            self.add_chunks(strays, strays.chunks)
             self._finish(strays)
 
     def _finish(self, draft: Draft) -> None:
         assembly, draft.assembly = draft.assembly, None
-        assert assembly is not None
+        if assembly is None:  # the rules or the filter left nothing
+            return
         item, refused = assembly.finish(draft, self.allowance)
         if refused:
             keeping.warn_of_budget()

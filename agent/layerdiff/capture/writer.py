@@ -41,7 +41,8 @@ class Writer:
         self._jobs: deque[tuple[int, Callable[[], object]]] = deque()
         self._size = 0
         self._losses: Counter[tuple[str, str]] = Counter()
-        self._described: set[str] = set()
+        self._described: set[str] = set()  # roots
+        self._saw_weights = False
         self._counting = threading.RLock()  # re-entered where a signal handler or __del__ records
         self._working = threading.RLock()
         self._wake = threading.Event()
@@ -76,11 +77,12 @@ class Writer:
         elif draft.dropped or not draft.stray:
             self.follow(draft.feed)
         size = _JOB_BYTES + sum(map(_size_of, draft.chunks))
-        copies, refused = keeper.copies, keeper.refused
-        if keeper.size and self._size > self._limit:
-            copies, refused = {}, refused + len(copies)
-        size += keeper.size if copies else 0
-        job = partial(self._complete, draft, copies)
+        refused = keeper.refused
+        if self._size > self._limit:
+            refused += len(keeper.copies)
+        else:
+            draft.copies, size = keeper.copies, size + keeper.size
+        job = partial(self._complete, draft)
         if draft.dropped or not self._put(size, job, reserve=not draft.stray):
             self.count_loss(_FULL, **{"tensors" if draft.stray else "passes": 1})
             warn_once(
@@ -99,12 +101,14 @@ class Writer:
         name = "" if model is None else model.name
         if name in self._described:
             return
-        is_first, root = "" not in self._described, None if model is None else model.root
-        # A lone module with no weights says nothing of the devices and dtypes in use.
-        is_first |= model is not None and model.has_state and "\0" not in self._described
-        self._described |= {"", name, "\0" * (model is not None and model.has_state)}
+        root = None if model is None else model.root
+        # Only a model's weights show the devices and dtypes in use.
+        has_weights = model is not None and model.has_state
+        is_news = not self._described or (has_weights and not self._saw_weights)
+        self._described |= {"", name}
+        self._saw_weights |= has_weights
         try:
-            if is_first:
+            if is_news:
                 self._put(0, partial(self._run.add_event, describe.environment(root)), reserve=True)
             if root is not None:
                 description, waiting = describe.model_description(root, name)
@@ -148,12 +152,12 @@ class Writer:
     def _absorb(self, draft: Draft, chunk: Chunk) -> None:
         if not draft.failed:
             draft.failed = True
-            self._run.add_chunk(draft, chunk)
+            self._run.add_chunks(draft, [chunk])
             draft.failed = False
 
-    def _complete(self, draft: Draft, copies: dict[int, keeping.Copy]) -> None:
+    def _complete(self, draft: Draft) -> None:
         if not draft.failed:
-            self._run.add_draft(draft, copies)
+            self._run.add_draft(draft)
 
     def _work(self) -> None:
         while not self._closed:
