@@ -6,6 +6,7 @@ import httpx
 import pytest
 
 from layerdiff_server.dashboard import assets
+from layerdiff_server.dashboard.recent import Recent
 
 PAIR = {"baseline": "base", "candidate": "broken"}
 
@@ -71,3 +72,10 @@ def test_asking_for_what_is_not_there_is_no_error(site, view, query):
     response = site.http.get(f"/api/v1/views/{view}", params={**PAIR, "run": "same", **query})
     assert response.status_code == 200
     assert not re.search(r"\b(NaN|Infinity)\b", response.text)
+
+
+def test_the_cache_drops_the_least_recently_used_beyond_its_weight():
+    cache, built = Recent(5, len), []
+    for key in ("aa", "bb", "aa", "cc", "aa", "bb", "too heavy", "too heavy"):
+        assert cache.get(key, lambda key=key: built.append(key) or key) == key
+    assert built == ["aa", "bb", "cc", "bb", "too heavy", "too heavy"]

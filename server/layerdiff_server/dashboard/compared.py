@@ -51,6 +51,7 @@ class Compared:
 
 
 _opened: Recent[Compared] = Recent(8)
+_planes: Recent[bytes] = Recent(128 << 20, len)  # three metrics of 1,000 modules × 10,000 tokens
 
 
 def open_comparison(store: Store, pairing: Pairing, stored: StoredComparison) -> Compared:
@@ -92,7 +93,8 @@ def _part(stored: StoredComparison, place: int, tile: Tile) -> Part:
 
     def plane(name: str) -> Array:
         dtype = np.uint8 if name == STATE else np.float32
-        return np.frombuffer(stored.plane(place, name), dtype).reshape(shape)
+        data = _planes.get((stored.stamp, place, name), lambda: stored.plane(place, name))
+        return np.frombuffer(data, dtype).reshape(shape)
 
     return Part(tile.modules, tile.columns, tile.requests, tile.contexts, plane)
 

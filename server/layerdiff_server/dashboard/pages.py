@@ -3,6 +3,7 @@
 They all lie at one depth and link relatively, so they work under any path prefix.
 """
 
+import re
 from collections.abc import Callable
 from html import escape
 
@@ -35,9 +36,10 @@ def sign_in_page(request: Request, message: str) -> Response:
         for name, value in request.query_params.multi_items()
         if name != "token"
     )
+    told = re.sub("`([^`]+)`", r"<code>\1</code>", escape(message))
     body = f"""<body><form class="card sign-in">
 <span class="brand"><span class="logo"></span>layerdiff</span>
-<p class="muted">{escape(message)}</p>{kept}
+<p class="muted">{told}</p>{kept}
 <input type="password" name="token" aria-label="Token" placeholder="Token" required autofocus>
 <button class="primary">Sign in</button>
 </form></body>"""

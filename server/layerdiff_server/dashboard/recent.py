@@ -11,8 +11,8 @@ _Value = TypeVar("_Value")
 class Recent(Generic[_Value]):
     """The most recently used values, by a key that changes whenever the value would."""
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+    def __init__(self, size: int, weigh: Callable[[_Value], int] = lambda _: 1) -> None:
+        self._room, self._weigh = size, weigh
         self._values: OrderedDict[Hashable, _Value] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -23,7 +23,10 @@ class Recent(Generic[_Value]):
                 return self._values[key]
         built = build()  # outside the lock: one slow run must not hold up the others' pages
         with self._lock:
-            value = self._values.setdefault(key, built)
-            if len(self._values) > self._size:
-                self._values.popitem(last=False)
-        return value
+            if key in self._values:
+                return self._values[key]
+            self._values[key] = built
+            self._room -= self._weigh(built)
+            while self._room < 0:
+                self._room += self._weigh(self._values.popitem(last=False)[1])
+        return built

@@ -9,12 +9,13 @@ import numpy as np
 from layerdiff_server.analysis.tile import CellState
 from layerdiff_server.dashboard.grid import axes
 from layerdiff_server.dashboard.grid.axes import Axis
-from layerdiff_server.dashboard.grid.binning import LEFT_OUT, bin_sheet
+from layerdiff_server.dashboard.grid.binning import LEFT_OUT, Reader, bin_sheet
 from layerdiff_server.dashboard.grid.measures import Array, Measure
 from layerdiff_server.dashboard.grid.query import GridQuery
 from layerdiff_server.dashboard.grid.selection import select_columns, select_modules
 from layerdiff_server.dashboard.grid.shading import Tick, shade
-from layerdiff_server.dashboard.grid.sheet import STATE, Indices, Sheet
+from layerdiff_server.dashboard.grid.sheet import STATE, Indices, Part, Sheet
+from layerdiff_server.dashboard.recent import Recent
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Subject:
     texts: Mapping[int, str] = field(default_factory=dict)
     marked: Sequence[str] = ()  # the culprits
     marked_token: int | None = None  # narrows their marks from a row to one cell
+    binned: Recent[Array] = field(default_factory=lambda: Recent(8))  # for switching metrics
 
 
 @dataclass
@@ -97,11 +99,17 @@ def build_heatmap(subject: Subject, query: GridQuery, measure: Measure) -> Heatm
         shown = (bins != LEFT_OUT) & (plan.module_columns != LEFT_OUT)
         bins = np.where(shown, bins * shape[1] + plan.module_columns, LEFT_OUT)
         binned_shape = shape[0] * shape[1], 1
-    severity = np.full(binned_shape, np.nan, np.float32)
-    states = np.zeros(binned_shape, np.uint8)
-    bin_sheet(sheet, bins, plan.token_columns, measure.severity, severity)
-    bin_sheet(sheet, bins, plan.token_columns, lambda part: part.plane(STATE), states)
 
+    layout = query.model_dump_json(exclude={"metric", "error"})
+
+    def binned(read: Reader, empty: np.generic) -> Array:
+        return subject.binned.get(
+            (layout, read),
+            lambda: bin_sheet(sheet, bins, plan.token_columns, read, np.full(binned_shape, empty)),
+        )
+
+    severity = binned(measure.severity, np.float32(np.nan))
+    states = binned(_states, np.uint8(CellState.NOT_COMPARED))
     heatmap = paint(plan.rows, plan.columns, severity, states, measure)
     heatmap.marks = _marks(subject, plan)
     if plan.module_columns is None:
@@ -125,6 +133,10 @@ def paint(rows: Axis, columns: Axis, severity: Array, states: Array, measure: Me
         levels=_packed(levels),
         states=_packed(states),
     )
+
+
+def _states(part: Part) -> Array:
+    return part.plane(STATE)
 
 
 def _packed(array: Array) -> str:

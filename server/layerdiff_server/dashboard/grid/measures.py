@@ -1,7 +1,8 @@
 """What a heatmap can show. Each measure ranks cells by a severity, where larger is worse."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Literal
 
 import numpy as np
@@ -27,8 +28,10 @@ class Measure:
     precision: Precision = "exact"
     scale: Literal["log", "share"] = "log"
     ceiling: float = np.inf  # of a relative measure; beyond it all takes the last colour
+    decades: int = 9  # the most that the colours span
 
 
+@cache  # measures of one plane share a reader, and so a binned result
 def _plane(name: str) -> Reader:
     return lambda part: part.plane(name)
 
@@ -66,11 +69,11 @@ COMPARISON = {
     "norm": Measure("Norm error", lambda part: np.abs(part.plane("norm_ratio") - 1), ceiling=10),
     "max_abs": Measure("Max absolute error", _plane("max_abs_lower"), precision="bound"),
 }
+# Most modules add next to nothing, and a scale that reached down to them would darken the rest.
+_ADDED = Measure("Relative L2 added", _plane("added"), precision="estimate", ceiling=10, decades=2)
 ADDED = {
-    "rel_l2": Measure("Relative L2 added", _plane("added"), precision="estimate", ceiling=10),
-    "snr_db": Measure(
-        "SNR of the added error", _plane("added"), formulas.snr_db, " dB", "estimate", ceiling=10
-    ),
+    "rel_l2": _ADDED,
+    "snr_db": replace(_ADDED, label="SNR of the added error", shown=formulas.snr_db, unit=" dB"),
 }
 RUN = {
     "magnitude": Measure("Largest magnitude", _plane("magnitude")),

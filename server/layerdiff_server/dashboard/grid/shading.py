@@ -10,7 +10,6 @@ from layerdiff_server.dashboard.grid.measures import Array, Measure
 
 LEVELS = 255
 RELATIVE_DECADES = 2  # the narrowest scale of a relative error
-MOST_DECADES = 9
 
 
 @dataclass
@@ -27,7 +26,7 @@ def shade(severity: Array, measure: Measure) -> tuple[NDArray[np.uint8], list[Ti
     if not len(positive):
         return _levels(np.isposinf(severity).astype(float)), []
     high = math.log10(min(float(positive.max()), measure.ceiling))
-    low = min(max(math.log10(float(np.percentile(positive, 4))), high - MOST_DECADES), high)
+    low = min(max(math.log10(float(np.percentile(positive, 4))), high - measure.decades), high)
     if measure.ceiling < np.inf:
         # Uniform rounding noise stays pale, but a relative error of 1 is as bad as it looks.
         high = max(high, min(low + RELATIVE_DECADES, 0))

@@ -20,7 +20,9 @@ export function measure(heatmap, width) {
   const cellWidth = width / heatmap.columns.headings.length;
   const ticks = columnTicks(heatmap.columns, cellWidth);
   const below = heatmap.kl ? KL_HEIGHT + KL_GAP : 0;
-  return { width, height, cellWidth, cellHeight: height / rows, below, ticks };
+  // Module types head their columns, as in a table. Tokens go below, beside their KL.
+  const [top, bottom] = ticks.named ? [ticks.room, 2] : [0, ticks.room];
+  return { width, height, cellWidth, cellHeight: height / rows, below, ticks, top, bottom };
 }
 
 function columnTicks({ headings, title }, cellWidth) {
@@ -33,8 +35,8 @@ function columnTicks({ headings, title }, cellWidth) {
     return worded ? `${shorten(token(text.trim() || text), 9)}  ${label}` : shorten(label, 26);
   });
   const longest = Math.max(...texts.map((text) => text.length));
-  const upright = named || worded;
-  return { places, texts, angle: upright ? -90 : 0, room: upright ? 12 + longest * 5 : 24 };
+  const angle = named || worded ? -90 : 0;
+  return { places, texts, named, angle, room: angle ? 12 + longest * 5 : 24 };
 }
 
 export function figure(heatmap, size) {
@@ -81,8 +83,8 @@ export function figure(heatmap, size) {
   const bare = { showgrid: false, automargin: false };
   const layout = {
     width: size.width,
-    height: inner + size.ticks.room,
-    margin: { l: 0, r: 0, t: 0, b: size.ticks.room },
+    height: size.top + inner + size.bottom,
+    margin: { l: 0, r: 0, t: size.top, b: size.bottom },
     showlegend: false,
     bargap: gap ? 0.15 : 0,
     uirevision: null,
@@ -90,6 +92,7 @@ export function figure(heatmap, size) {
       ...bare,
       range: [-0.5, columns - 0.5],
       anchor: heatmap.kl ? "y2" : "y",
+      side: size.top ? "top" : "bottom",
       tickvals: size.ticks.places,
       ticktext: size.ticks.texts.map(plain),
       tickangle: size.ticks.angle,

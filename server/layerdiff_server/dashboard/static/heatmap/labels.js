@@ -12,10 +12,10 @@ export function rowLabels(heatmap, size, onFold) {
   const starts = (row) =>
     headings[row].block == null || headings[row].block !== headings[row - 1]?.block;
 
-  // Where they do not all fit, culprits come first, then the tops of blocks.
+  // Where they do not all fit, there are the culprits, then the tops of blocks.
   const shown = [];
   const rows = headings.map((_, row) => row);
-  for (const row of thinned ? [...marks.keys(), ...rows.filter(starts), ...rows] : rows) {
+  for (const row of thinned ? [...marks.keys(), ...rows.filter(starts)] : rows) {
     const clear = (other) => Math.abs(other - row) * size.cellHeight >= LABEL_HEIGHT;
     if (!thinned || shown.every(clear)) shown.push(row);
   }
@@ -25,7 +25,7 @@ export function rowLabels(heatmap, size, onFold) {
     .map((row) => {
       const heading = headings[row];
       const { block, folded } = heading;
-      const name = thinned && marks.has(row) && !folded ? marks.get(row) : heading.label;
+      const name = thinned && !folded ? (marks.get(row) ?? block ?? heading.label) : heading.label;
       const inside = block != null && name.startsWith(`${block}.`);
       return el(
         block != null && onFold ? "button.row-label" : ".row-label",

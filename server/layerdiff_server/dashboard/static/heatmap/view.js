@@ -81,7 +81,9 @@ export function createHeatmap({ load, loadCell, onOpen, stateNames, markName, pa
     drawTextures(textures, heatmap, size);
     backdrop.hidden = !hasHoles(heatmap);
     for (const layer of [backdrop, pointer.node]) layer.style.height = `${size.height}px`;
-    stage.style.height = `${size.height + size.below + size.ticks.room}px`;
+    stage.style.height = `${size.height + size.below + size.bottom}px`;
+    body.style.paddingTop = `${size.top}px`;
+    plot.style.top = `${-size.top}px`;
     await draw(plot, () => figure(heatmap, size), { interactive: false });
   }
 

@@ -26,6 +26,16 @@ export function axis(settings = {}) {
   };
 }
 
+/** A log axis over the positive values, wide enough to be labelled by decades. */
+export function logAxis(values, title) {
+  const logs = values.filter((value) => value > 0).map(Math.log10);
+  const least = logs.reduce((a, b) => Math.min(a, b), logs[0] ?? -2);
+  const most = logs.reduce((a, b) => Math.max(a, b), logs[0] ?? 0);
+  const margin = Math.max((most - least) / 10, 0.3, (2.2 - (most - least)) / 2);
+  const range = [least - margin, most + margin];
+  return { type: "log", title, range, dtick: Math.ceil((range[1] - range[0]) / 6) };
+}
+
 const figures = new Map();
 
 /** `figure()` gives `{ traces, layout }`. It is called again when the theme changes. */

@@ -34,4 +34,6 @@ export function layerMetric(layer, metric) {
 }
 
 export const headline = (layer) =>
-  `${METRICS[layer.headline]?.[0] ?? layer.headline} ${layerMetric(layer, layer.headline)}`;
+  layer.nonfinite_rows > 0
+    ? "NaN or Inf"
+    : `${METRICS[layer.headline]?.[0] ?? layer.headline} ${layerMetric(layer, layer.headline)}`;

@@ -80,7 +80,7 @@ function describeDifference({ key, baseline, candidate, note }) {
       200,
     );
   return el(
-    "li",
+    "li.difference",
     el("code", key),
     (baseline != null || candidate != null) &&
       el("p.change", el("bdi.before", text(baseline)), " → ", el("bdi.after", text(candidate))),

@@ -1,7 +1,7 @@
 // Error against depth, over the band that noise explains.
 import { el } from "../../lib/dom.js";
 import { moduleName } from "../../lib/format.js";
-import { axis, draw, plain } from "../../lib/plot.js";
+import { axis, draw, logAxis, plain } from "../../lib/plot.js";
 import { color } from "../../lib/theme.js";
 import { layerMetric } from "../../parts/grades.js";
 
@@ -33,11 +33,8 @@ function figure({ layers, culprits }) {
   const typical = layers.map((layer) => positive(layer.median_row_rel_l2 ?? layer.rel_l2));
   const worst = layers.map((layer) => positive(layer.worst_row_rel_l2));
   const noise = layers.map((layer) => positive(layer.noise_rel_l2));
-  const drawn = [...typical, ...worst, ...noise].filter(Boolean);
-  const least = Math.log10(drawn.reduce((a, b) => Math.min(a, b), drawn[0] ?? 0.01));
-  const most = Math.log10(drawn.reduce((a, b) => Math.max(a, b), drawn[0] ?? 1));
-  const margin = Math.max((most - least) / 10, 0.3, (2.2 - (most - least)) / 2);
-  const [low, high] = [least - margin, most + margin];
+  const yaxis = logAxis([...typical, ...worst, ...noise]);
+  const [low, high] = yaxis.range;
   const text = layers.map(
     (layer) =>
       `<b>${plain(moduleName(layer.module))}</b>` +
@@ -118,7 +115,7 @@ function figure({ layers, culprits }) {
     ].filter(Boolean),
     layout: {
       xaxis: axis({ title: "modules, in the order they finish", showgrid: false }),
-      yaxis: axis({ type: "log", range: [low, high], dtick: Math.ceil((high - low) / 6) }),
+      yaxis: axis(yaxis),
       showlegend: false,
     },
   };

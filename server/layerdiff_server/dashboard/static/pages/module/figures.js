@@ -1,7 +1,7 @@
 // The module page's charts along the tokens. `at` is the place of the chosen token.
 import { COMPARED_STATES, STATE } from "../../heatmap/cells.js";
 import * as format from "../../lib/format.js";
-import { axis, plain } from "../../lib/plot.js";
+import { axis, logAxis, plain } from "../../lib/plot.js";
 import { color, colors } from "../../lib/theme.js";
 
 const TICKS = 8;
@@ -87,8 +87,7 @@ export function errorFigure(series, at, layer) {
     });
   }
   const yaxis2 = { overlaying: "y", range: [0, 1], visible: false, fixedrange: true };
-  const yaxis = { type: "log", title: "relative L2" };
-  if (noise > 0) yaxis.autorangeoptions = { include: noise / 4 }; // or the band would be a sliver
+  const yaxis = logAxis([...series.rel_l2, noise], "relative L2"); // added error may fall below
   return { traces, layout: { ...layout(series, at, yaxis), yaxis2 } };
 }
 

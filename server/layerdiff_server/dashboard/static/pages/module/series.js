@@ -108,5 +108,6 @@ function tokenCard(series, at, layer) {
       ],
       [both("Norm", "norm"), both("Min", "min"), both("Max", "max")],
     ),
+    state === STATE.NONFINITE && el("p.muted", "These cover the finite values only."),
   );
 }
