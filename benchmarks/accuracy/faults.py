@@ -10,7 +10,7 @@ import torch.nn.functional as F
 LINEAR = r"^(Linear|Conv1D)$"
 NORM = r"Norm$"
 ACTIVATION = r"Activation$|^ReLU$"
-BLOCK = r"(DecoderLayer|Block|BertLayer|RobertaLayer|v2Layer|MLP)$"
+BLOCK = r"(DecoderLayer|Block|BertLayer|NeoXLayer|RobertaLayer|v2Layer|MLP)$"
 ATTENTION = r"Attention$"
 
 

@@ -142,6 +142,7 @@ def _sample(columns: list[Column], tokens: Rows) -> Rows:
     sample["request"] = [
         hash(key) % (1 << 63) for key in zip(passes, tokens["sequence"].tolist(), strict=True)
     ]
+    sample["step"] = [column.candidate[0].ref.step for column in columns]
     sample["decode"] = (tokens["flags"] & int(TokenFlag.DECODE)) != 0
     sample["causal"] = (tokens["flags"] & int(TokenFlag.BIDIRECTIONAL | TokenFlag.ANONYMOUS)) == 0
     return sample

@@ -66,7 +66,20 @@ def assign_blame(
         everywhere = ~np.isnan(alignment.evidence.error[last.site.id])
         fault = Fault(last, everywhere, everywhere, np.zeros(len(everywhere), np.float32), np.inf)
         charges[maker.label] = Charge(maker, fault, "unreduced")
-    return Blame(list(charges.values()), bad_inputs)
+    return Blame(_before_training_spreads_it(alignment, list(charges.values())), bad_inputs)
+
+
+def _before_training_spreads_it(alignment: Alignment, charges: list[Charge]) -> list[Charge]:
+    """A forward fault spoils the backward pass, and either spoils every weight for the next step."""
+    backward = any(node.site.call.key.kind == "backward" for node in alignment.nodes)
+    if not backward and not alignment.candidate.has_gradients:
+        return charges
+    steps = alignment.evidence.columns["step"]
+    onsets = [
+        (int(steps[c.fault.affected].min(initial=steps.max())), c.call.key.kind == "backward")
+        for c in charges
+    ]
+    return [charge for charge, onset in zip(charges, onsets, strict=True) if onset == min(onsets)]
 
 
 def _charge(

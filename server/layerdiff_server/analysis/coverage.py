@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from layerdiff_core.events import Unseen
 from layerdiff_core.report import Coverage
 from layerdiff_server.analysis.alignment import Alignment
 from layerdiff_server.analysis.limits import finite_median
@@ -41,9 +42,7 @@ def coverage_of(alignment: Alignment) -> Coverage:
         modules_unmapped=list(unmapped),
         frames_lost=baseline.frames_lost + candidate.frames_lost,
         losses=[f"The {side} lost {what}" for side, run in runs for what in _losses(run)],
-        unseen=[
-            f"In the {side}: {e.reason} {e.fix}".strip() for side, run in runs for e in run.unseen
-        ],
+        unseen=_unseen(baseline, candidate),
         splits=find_splits(alignment),
     )
 
@@ -151,6 +150,16 @@ def _mismatched_widths(alignment: Alignment) -> float:
 
 def _roots(run: RunIndex) -> str:
     return " + ".join(sorted({ref.root or "dumps" for ref in run.passes}))
+
+
+def _unseen(baseline: RunIndex, candidate: RunIndex) -> list[str]:
+    def where(event: Unseen) -> str:
+        if event not in candidate.unseen:
+            return "the baseline"
+        return "both runs" if event in baseline.unseen else "the candidate"
+
+    events = baseline.unseen + candidate.unseen
+    return list(dict.fromkeys(f"In {where(e)}: {e.reason} {e.fix}".strip() for e in events))
 
 
 def _losses(run: RunIndex) -> list[str]:

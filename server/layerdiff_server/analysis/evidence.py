@@ -12,6 +12,7 @@ SAMPLE = np.dtype(
     [
         ("name", "<u8"),
         ("position", "<i4"),
+        ("step", "<i8"),
         ("request", "<u8"),  # equal for the tokens of one sequence in one pass
         ("decode", "?"),
         ("causal", "?"),

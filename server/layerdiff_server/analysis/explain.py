@@ -125,6 +125,9 @@ def _nature(charge: Charge, alignment: Alignment) -> list[Sign]:
         signs.append(("nonfinite", "The first NaN or Inf appears here, from finite inputs."))
     elif np.mean((marks & int(Mark.ALL_ZERO)) != 0) > 0.9:
         signs.append(("all_zero", "The output is all zeros."))
+    elif fault.node.match.blocks[0].statistics_only:
+        if shift := finite_median(evidence.log_ratio[at][affected]):
+            signs.append(("norm_ratio", f"Its norm is {np.exp(shift):.2f} times the baseline's."))
     elif (ratio := _constant_gain(charge, alignment)) is not None:
         digits = 2 if abs(ratio - 1) >= 0.015 else 4
         signs.append(("constant_gain", f"It has a constant gain of {ratio:.{digits}f}."))
@@ -158,10 +161,8 @@ def _extent(charge: Charge, alignment: Alignment) -> list[Sign]:
     context = ", ".join(f"{key}={value}" for key, value in charge.call.key.context)
     if context:
         signs.append(("context", f"It is the dump with {context}."))
-    if (
-        not count
-        or (count >= 0.9 * total
-        and not (decode[spared].any() and not decode[affected].any()))
+    if not count or (
+        count >= 0.9 * total and not (decode[spared].any() and not decode[affected].any())
     ):
         return signs
     first = int(positions[affected].min())

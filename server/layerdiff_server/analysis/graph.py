@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
 
 from layerdiff_core.operator_classes import classify
 from layerdiff_server.analysis.matching import Match
@@ -19,9 +21,10 @@ DECISION_WIDTH = 64
 _HIDDEN_BEFORE_DUMP = 9
 
 # Classes whose output row depends on the same input row alone. Any other may mix rows.
+_LINEAR = re.compile(r"Linear|^Conv1D$|Embedding$|Dropout|Identity|LMHead|Scale$")
 _ROW_WISE = re.compile(
-    r"linear|(?<!batch)(?<!group)(?<!instance)norm|embed|dropout|identity|activation|[a-z]lu|tanh"
-    r"|sigmoid|mlp|feedforward|expert|router|moe|lmhead|logits",
+    r"(?<!batch)(?<!group)(?<!instance)norm|embed|activation|[a-z]lu|tanh|sigmoid|mlp|feedforward"
+    r"|expert|router|moe|logits",
     re.IGNORECASE,
 )
 
@@ -37,8 +40,20 @@ class Node:
     step: float  # the relative error that rounding may add here
     step_per_position: float  # angles such as rotary ones lose precision as positions grow
     hidden: int  # modules inside the owner that were not compared
-    mixes_rows: bool
     is_router: bool
+
+    @cached_property
+    def nature(self) -> Literal["linear", "row_wise", "mixing"]:
+        """How far its owner's code can amplify error."""
+        if self.owner is None or self.hidden:
+            return "mixing"
+        if _LINEAR.search(self.owner.cls):
+            return "linear"
+        return "row_wise" if _ROW_WISE.search(self.owner.cls) else "mixing"
+
+    @property
+    def mixes_rows(self) -> bool:
+        return self.nature == "mixing"
 
     @property
     def is_decision(self) -> bool:
@@ -72,13 +87,17 @@ def build_graph(
         call, match = site.call, matches.get(site)
         readable(call.parent), readable(call)
         if match is None:
+            if site.main:  # what it was made from stands in for it
+                made[call.parent] += made[call]
             continue
         owner = call if site.is_output else call.parent
         sources = [n for n in readable(owner) if n.site.call is not call or site.is_output]
         if len(match.option.candidate) > 1 and match.option.how == "fused":
             owner = call.parent  # the baseline's sketch cannot be split among the parts
         unseen = hidden[owner] if owner and owner.inputs else _HIDDEN_BEFORE_DUMP + hidden[owner]
-        if owner and not owner.inputs and owner.children:
+        if owner and owner.key.kind == "backward":  # it also reads the forward pass
+            unseen += _HIDDEN_BEFORE_DUMP
+        elif owner and not owner.inputs and owner.children:
             unseen = hidden[owner]
         read = [n for n in sources if not n.is_decision]
         dtypes = {s.spec.dtype for m in (match, *(n.match for n in read)) for s in _sites(m)}
@@ -90,7 +109,6 @@ def build_graph(
             step=max(least, *map(rounding_step, dtypes | weights.dtypes(owner))),
             step_per_position=FLOAT32_EPSILON,
             hidden=unseen,
-            mixes_rows=not owner or unseen > 0 or not _ROW_WISE.search(owner.cls),
             is_router=site.main and _is_router(site),
         )
         if node.from_leaf and any(not s.is_float for s in call.inputs):

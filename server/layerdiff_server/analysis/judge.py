@@ -17,13 +17,16 @@ Values = NDArray[np.floating]
 class Limits:
     typical: float  # for the median gain of many rows
     single: float  # for the gain of one row alone
+    # A fault's error has structure that innocent modules can amplify, as they cannot rounding.
+    in_wake: float
 
 
-SUM = Limits(2.0, 4.0)
-ROW_WISE = Limits(3.2, 9.0)
-MIXING = Limits(3.6, 9.0)
-# Error from a fault has structure that innocent modules can amplify, as they cannot rounding.
-WAKE = {SUM: 1.0, ROW_WISE: 1.8, MIXING: 2.5}
+SUM = Limits(2.0, 4.0, 1.0)
+LIMITS = {
+    "linear": Limits(3.2, 9.0, 1.8),
+    "row_wise": Limits(3.8, 20.0, 1.8),
+    "mixing": Limits(3.8, 12.0, 2.5),
+}
 _SPREAD = 0.6  # how fast the limit falls from `single` to `typical` as rows add up
 _FLIPS_PER_ERROR = 30  # choices that flip, per expert chosen and unit of relative error
 
@@ -47,10 +50,6 @@ class Judge:
         last = np.searchsorted(ordered, self._columns["position"], side="right") - 1
         self._last = np.where(self._columns["causal"], last, len(ordered) - 1)
 
-    def fault(self, node: Node, in_wake: bool, noise: MeasuredNoise | None) -> Fault | None:
-        fault = self.weigh(node, in_wake, noise)
-        return fault if fault and fault.strength > 1 else None
-
     def weigh(self, node: Node, in_wake: bool, noise: MeasuredNoise | None) -> Fault | None:
         evidence, at = self.evidence, node.site.id
         own, inherited, marks = evidence.own[at], evidence.inherited[at], evidence.marks[at]
@@ -65,38 +64,48 @@ class Judge:
             return Fault(node, judged & np.isinf(own), judged, own, np.inf)
 
         is_sum = (marks & int(Mark.SUM)) != 0
-        limits = MIXING if node.mixes_rows else ROW_WISE
-        limits = SUM if is_sum[judged].mean() > 0.5 else limits
-        floor = evidence.floor[at]
-        usual = worst = inherited
+        mostly_sum = is_sum[judged].mean() > 0.5
+        limits = SUM if mostly_sum else LIMITS[node.nature]
+        floor, usual, worst = self._explained(node, is_sum, in_wake, noise)
+        with np.errstate(invalid="ignore"):
+            gains = np.where(judged, own / np.maximum(usual, floor), 0)
+            lone = np.where(judged, own / np.maximum(worst, floor), 0)
+        # A narrow row can cancel to nearly nothing.
+        caution = np.full(len(own), 1 + 8 / node.site.width)
+        if mostly_sum:  # the other rows have only their gain to go by
+            caution[~is_sum] *= LIMITS["row_wise"].single / SUM.single
+        if in_wake:
+            above_noise = np.clip(np.log2(np.maximum(usual / floor, 1)) / 2, 0, 1)
+            caution *= 1 + (limits.in_wake - 1) * above_noise
+
+        strength, affected = self._groups(node, gains / caution, judged, limits)
+        outliers, rows = _outliers(lone / caution, judged, limits)
+        if strength > 1:
+            affected = (affected & (gains / caution > limits.typical * 0.6)) | rows
+        elif outliers > 1:
+            affected = rows
+        strength = max(strength, outliers)
+        if strength <= 1 and (scaled := self._scale_error(node, judged, in_wake, noise)) > strength:
+            strength, affected = scaled, judged
+        return Fault(node, affected, judged, gains, strength)
+
+    def _explained(
+        self, node: Node, is_sum: Flags, in_wake: bool, noise: MeasuredNoise | None
+    ) -> tuple[Values, Values, Values]:
+        """Each row's error as rounding explains it, as its inputs usually do, and at worst."""
+        floor: Values = self.evidence.floor[node.site.id]
+        inherited = self.evidence.inherited[node.site.id]
+        usual = worst = np.where(np.isfinite(inherited), inherited, 0)
         if node.mixes_rows:
-            usual, worst = self._with_context(np.where(np.isfinite(inherited), inherited, 0))
+            usual, worst = self._with_context(usual)
+            if in_wake:  # every row may attend to the one that is broken
+                usual = np.maximum(usual, worst / 4)
+        # One huge channel can hide a row's error until a norm scales it away.
+        worst = np.maximum(worst, finite_median(inherited) or 0)
         if noise:
             floor = np.where(is_sum, np.maximum(floor, noise.own), noise.typical / 1.5)
             usual, worst = usual * max(noise.gain / 1.5, 1), np.maximum(worst, noise.worst / 3)
-        with np.errstate(invalid="ignore"):
-            gains = np.where(judged, own / np.where(is_sum, floor, np.maximum(usual, floor)), 0)
-            lone = np.where(judged, own / np.where(is_sum, floor, np.maximum(worst, floor)), 0)
-        # Few columns make a noisy estimate, and a narrow row can cancel to nearly nothing.
-        scale = 1 + 8 / node.site.width
-        wake = np.ones(len(own), np.float32)
-        if in_wake:
-            above = np.clip(np.log2(np.maximum(usual / floor, 1)) / 2, 0, 1)
-            wake = np.where(is_sum, 1, 1 + (WAKE[limits] - 1) * above)
-        if limits is SUM:
-            wake = np.where(is_sum, 1, WAKE[MIXING] * MIXING.single / SUM.single)
-        typical, single = gains / wake / scale, lone / wake / scale
-
-        strength, group = self._groups(node, typical, judged, limits)
-        outliers, rows = _outliers(single, judged, limits)
-        if outliers > max(strength, 1) and strength <= 1:
-            strength, group = outliers, rows
-        elif strength > 1:
-            group = (group & (typical > limits.typical * 0.6)) | (rows & (outliers > 1))
-        strength = max(strength, outliers)
-        if strength <= 1 and (scaled := self._scale_error(node, judged, in_wake, noise)) > strength:
-            strength, group = scaled, judged
-        return Fault(node, group, judged, gains, strength)
+        return floor, np.where(is_sum, 0, usual), np.where(is_sum, 0, worst)
 
     def _with_context(self, inherited: Values) -> tuple[Values, Values]:
         """A row that reads others inherits their usual error, and at worst their largest."""
@@ -149,7 +158,7 @@ class Judge:
             (2.0 if in_wake or node.mixes_rows else 0.8) * inherited,
             3 * noise.log_ratio if noise else 0,
         )
-        return abs(shift) / limit
+        return float(min(abs(shift), abs(np.expm1(shift)))) / limit
 
     def _flips(self, node: Node, judged: Flags, noise: MeasuredNoise | None) -> Fault:
         """Near ties flip in proportion to the error in the scores. A broken router flips more."""

@@ -1,6 +1,7 @@
 """The distance at every node for one chunk of columns."""
 
 from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ from layerdiff_server.analysis.blocks import (
     places_of,
     suspect_lanes,
 )
-from layerdiff_server.analysis.gather import Gathered
+from layerdiff_server.analysis.gather import ABSENT, Gathered
 from layerdiff_server.analysis.graph import Node
 
 NO_RANK = -1
@@ -80,16 +81,21 @@ def _relative(distances: Distances, steady_for: NDArray[np.intp] | None = None) 
 
 
 def _combined(parts: Distances, starts: NDArray[np.intp]) -> Distances:
-    def combine(name: str) -> np.ufunc:
-        if name in ("identical", "exact", "compared", "all_zero"):
-            return np.logical_and
-        if name in ("nonfinite", "baseline_nonfinite", "candidate_only"):
-            return np.logical_or
-        return np.minimum if "min" in name else np.maximum if "max" in name else np.add
+    """A part may lack a token: under sequence parallelism each rank holds some of them."""
 
-    return Distances(
-        *(combine(f.name).reduceat(getattr(parts, f.name), starts) for f in fields(Distances))
-    )
+    def combine(name: str) -> NDArray[Any]:
+        values = getattr(parts, name)
+        if name in ("identical", "exact", "all_zero"):
+            every = np.logical_and.reduceat(values | ~parts.compared, starts)
+            return np.asarray(every & np.logical_or.reduceat(parts.compared, starts))
+        if values.dtype == bool:
+            return np.asarray(np.logical_or.reduceat(values, starts))
+        if "min" in name or "max" in name:
+            extreme = np.fmin if "min" in name else np.fmax
+            return np.nan_to_num(extreme.reduceat(np.where(parts.compared, values, np.nan), starts))
+        return np.asarray(np.add.reduceat(values * parts.compared, starts))
+
+    return Distances(*(combine(field.name) for field in fields(Distances)))
 
 
 def _ranks_at_fault(
@@ -109,11 +115,14 @@ def _ranks_at_fault(
     if node.match.placement == "replica":
         others = np.where(lanes == lane, 0, errors).max(axis=0)
         lane = np.where(errors.max(axis=0) > 1.5 * others, lane, NO_RANK)
-        hashes: dict[tuple[int, int], set[bytes]] = {}
-        for block in blocks:
-            for term in block.candidate:
-                row = candidate.pool["hash"][places_of(candidate, term)]
-                hashes.setdefault((term.atom, term.offset), set()).add(row.tobytes())
+        copies: dict[int, list[NDArray[np.int32]]] = {}
+        for term in (term for block in blocks for term in block.candidate):
+            copies.setdefault(term.atom, []).append(places_of(candidate, term))
+        hashes = candidate.pool["hash"]
         whole_baseline = len({term.lane for block in blocks for term in block.baseline}) == 1
-        differ = whole_baseline and any(len(seen) > 1 for seen in hashes.values())
+        differ = whole_baseline and any(
+            ((hashes[first] != hashes[other]) & (first != ABSENT) & (other != ABSENT)).any()
+            for first, *others in copies.values()
+            for other in others
+        )
     return np.where(lane >= 0, candidate.ranks[lane, columns], NO_RANK).astype(np.int32), differ

@@ -37,7 +37,7 @@ class Options:
         if not found:
             return list(self._unnamed(site))
         options = self._named[site]
-        if not site.is_float or (options and options[0].certain):
+        if not site.is_float or _slots(site.call) == _slots(found[0]):
             return options
         return options + list(self._regrouped(site, found[0]))
 
@@ -81,7 +81,7 @@ class Options:
         theirs, ours = theirs[:_MOST_SIBLINGS], ours[:_MOST_SIBLINGS]
         for count in range(1, _MOST_PARTS + 1):
             for parts in permutations(theirs, count):
-                if _share_an_input(parts):
+                if _share_an_input(parts) and _arguments(parts[0]) == _arguments(call):
                     yield from self._joined(site, parts, certain=False)
             for parts in permutations(ours, count) if count > 1 and site.main else ():
                 if call in parts and _share_an_input(parts):
@@ -117,6 +117,8 @@ def _same_signature(ours: CallInfo, theirs: CallInfo) -> bool:
         return True
     if not ours.inputs or not theirs.inputs:  # an import with outputs only
         return _pairs(ours.outputs) == _pairs(theirs.outputs)
+    if ours.children and theirs.children and _arguments(ours) != _arguments(theirs):
+        return False  # another engine may carry the residual stream past the block
     return (
         _pairs(ours.inputs) == _pairs(theirs.inputs)
         and _pairs(ours.outputs) == _pairs(theirs.outputs)
@@ -130,6 +132,10 @@ def _same_signature(ours: CallInfo, theirs: CallInfo) -> bool:
 
 def _slots(call: CallInfo) -> set[tuple[bool, str, int]]:
     return {(s.is_output, s.slot, s.width) for s in call.inputs + call.outputs if s.is_float}
+
+
+def _arguments(call: CallInfo) -> list[int]:
+    return sorted(site.width for site in call.inputs if site.is_float)
 
 
 def _pairs(sites: list[Site]) -> bool:

@@ -70,7 +70,8 @@ def _verdict(
 ) -> tuple[Verdict, str]:
     if obstacle:
         return "inconclusive", obstacle
-    scope = _count(coverage.tokens_compared, "token")
+    by_step = all(node.match.blocks[0].statistics_only for node in alignment.nodes)
+    scope = _count(coverage.tokens_compared, "step" if by_step else "token")
     scope += " in " + _count(coverage.modules_compared, "module")
     if culprits:
         first = culprits[0].module or "the root module"
@@ -97,13 +98,26 @@ def _verdict(
     if reason := why_no_pass(alignment, coverage):
         return "inconclusive", f"No fault was found in {scope}, but {reason}."
     if alignment.totals.all_identical:
-        return "identical", f"All compared rows are bit-identical: {scope}."
+        return "identical", f"All compared rows are bit-identical: {scope}.{_left_out(coverage)}"
     if health.nonfinite:
         return "inconclusive", (
             f"No module adds error in {scope}, but the candidate has NaN or Inf at "
             f"{next(iter(health.nonfinite))}, where the baseline has them too or lacks the token."
         )
-    return "within_noise", f"No module adds more error than noise explains. Compared {scope}."
+    return "within_noise", (
+        f"No module adds more error than noise explains. Compared {scope}.{_left_out(coverage)}"
+    )
+
+
+def _left_out(coverage: Coverage) -> str:
+    """What a reader of a pass must not overlook."""
+    words = ""
+    if one_sided := coverage.modules_baseline_only + coverage.modules_candidate_only:
+        more = f" and {len(one_sided) - 1} more" if len(one_sided) > 1 else ""
+        words += f" In one run only, and not compared: {one_sided[0] or 'the root'}{more}."
+    if coverage.splits:
+        words += f" The tokens part ways at position {coverage.splits[0].position}."
+    return words
 
 
 def _unaccepted(weights: list[WeightPair], noise: Alignment | None) -> list[WeightPair]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerdiff_core.codec import decode_frame
-from layerdiff_core.events import Environment, Loss, ModelDescription, Unseen
+from layerdiff_core.events import Environment, GradientSummary, Loss, ModelDescription, Unseen
 from layerdiff_core.frame import Frame, FrameKey, StreamInfo
 from layerdiff_core.records import ContextValue, Pass, TokenFlag
 from layerdiff_core.rows import Rows
@@ -46,6 +46,7 @@ class RunIndex:
         self.losses: list[Loss] = []
         self.unseen: list[Unseen] = []
         self.thinned = 0
+        self.has_gradients = False
         self.scanned: set[FrameKey] = set()
         self._steps: dict[tuple[str, str], tuple[int, list[Structure]]] = {}
         self._cache: OrderedDict[FrameKey, tuple[Frame, int]] = OrderedDict()
@@ -113,6 +114,8 @@ class RunIndex:
                 self.losses.append(event)
             elif isinstance(event, Unseen) and event not in self.unseen:
                 self.unseen.append(event)
+            elif isinstance(event, GradientSummary):
+                self.has_gradients = True
 
     def _refer(self, frame: Frame, index: int) -> PassRef:
         item = frame.passes[index]
