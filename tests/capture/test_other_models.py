@@ -228,3 +228,24 @@ def test_training_is_unchanged_and_recomputed_layers_are_not_passes(record, llam
     run = record(lambda: found.append(gradient()), llama)
     assert torch.equal(found[0], expected)
     assert len(run.passes) == 1 and not run.events("loss")
+
+
+@pytest.mark.parametrize(
+    ("name", "encode"),
+    [
+        ("mask", lambda real: real),
+        ("padding_mask", lambda real: ~real),
+        ("src_key_padding_mask", lambda real: ~real),
+        ("attention_mask", lambda real: real.float().log()),
+    ],
+)
+def test_a_plain_modules_padding_mask_is_read_in_either_sense(record, name, encode):
+    class Masked(Decoder):
+        def forward(self, tokens, **_):
+            return self.embed(tokens)
+
+    model, batch = Masked(), right_padded(TEXT, ids(13))["input_ids"]
+    (item,) = record(lambda: model(batch, **{name: encode(batch != 0)}), model).passes
+    assert (item.tokens["flags"] & TokenFlag.PADDING != 0).tolist() == (
+        batch == 0
+    ).flatten().tolist()

@@ -1,5 +1,6 @@
 """What a pass holds: calls, edges, summaries, and the description of the run."""
 
+import contextlib
 import gc
 import weakref
 
@@ -203,3 +204,16 @@ def test_live_control_applies_from_the_next_pass(record, llama):
     sizes = {item.step: len(item.layout.calls) for item in record(work, llama).passes}
     assert sizes.keys() == {1, 3, 4}
     assert sizes[1] == 1 < sizes[4]
+
+
+def test_a_cache_is_let_go_when_its_pass_raises(record, llama):
+    def work():
+        cache = llama(TEXT, use_cache=True).cache
+        reference = weakref.ref(cache)
+        with contextlib.suppress(IndexError):
+            llama(TEXT + 1000, cache=cache)
+        del cache
+        gc.collect()
+        assert reference() is None
+
+    assert len(record(work, llama).passes) == 2

@@ -85,7 +85,8 @@ class Model:
         """For any module. One that is not in `named_modules()` has no path, and is not recorded."""
         site = self.sites.get(module)
         if site is None and type(module) not in self._transient:
-            self.survey()  # it may have been put in since
+            if any(part is module for part in self.root.modules()):  # it was put in since
+                self.survey()
             site = self.sites.get(module)
             if site is None and not module._parameters and not module._modules:
                 self._transient.add(type(module))

@@ -79,7 +79,7 @@ def end(opened: OpenPass, output: Any, error: BaseException | None = None) -> No
             while tape.stack:
                 tape.exit(output if len(tape.stack) == 1 else None)
         thread.tape, thread.busy = False, True
-        if opened.feed is not None and error is None:
+        if opened.feed is not None:
             opened.feed.finish(output)
         if opened.recording is not None:
             opened.recording.close(error)

@@ -108,7 +108,11 @@ class Tape:
             if type(value) is Tensor:
                 found = self._forms[value.shape, value.dtype]
                 if found.is_plain and self._special is None:
-                    first = self._batch.add(value, found.width)
+                    batch, width = self._batch, found.width
+                    if found.cut.rows > 1 and (first := batch.find_repeat(value, width)) >= 0:
+                        self._log += slot, found, first
+                        return
+                    first = batch.add(value, width)
                     self._log += slot, found
                 else:
                     first = self._read_special(slot, value, found, None)

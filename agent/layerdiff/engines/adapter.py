@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import Module
 
+from layerdiff.kernels.streams import Download, current_stream
+from layerdiff.kernels.tensors import isolated, plain
 from layerdiff_core.naming import chain_names, seed_name
 from layerdiff_core.records import TOKEN, ContextValue, TokenFlag
 from layerdiff_core.rows import BUCKETS, Rows
@@ -49,7 +51,7 @@ class Feed(ABC):
     grid: Grid
 
     def finish(self, output: object) -> None:  # noqa: B027
-        """Called on the model's thread when the pass returns."""
+        """Called on the model's thread when the pass ends, with None if it raised."""
 
     @abstractmethod
     def resolve(self) -> Tokens:
@@ -94,21 +96,21 @@ class HostCopy:
     """A small tensor's values as they are now, copied without waiting for the device."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._done: torch.Event | None = None
-        self._copy = tensor.detach().to("cpu", non_blocking=True, copy=True)
-        if not tensor.is_cpu:
-            self._done = torch.Event(tensor.device)
-            self._done.record(torch.accelerator.current_stream(tensor.device))
+        self._is_cpu = tensor.is_cpu
+        with isolated():
+            values = plain(tensor)
+            copy = values.to(
+                torch.float32 if values.is_floating_point() else values.dtype, copy=True
+            )
+            self._download = Download(copy, current_stream(copy.device))
 
     def peek(self) -> Any:
         """The values as Python numbers if they need no wait, else None."""
-        return self._copy.tolist() if self._done is None else None
+        return self.numpy().tolist() if self._is_cpu else None
 
     def numpy(self) -> NDArray[Any]:
         """May wait, so call it from `Feed.resolve`."""
-        if self._done is not None:
-            self._done.synchronize()
-        return (self._copy.float() if self._copy.is_floating_point() else self._copy).numpy()
+        return self._download.result()
 
 
 def causal_tokens(

@@ -30,6 +30,7 @@ Arguments = dict[str, Any]
 _NO_SAMPLE = re.compile(
     r"mask|label|target|freq|rope|^cos|^sin|position|bias|temperature|_embeds$|^encoder_|cu_seq"
 )
+_MASK_NAME = re.compile(r"^(attention_|attn_|pad_|padding_|(src_)?key_padding_)?mask$")
 _ID_DTYPES = (torch.int64, torch.int32)
 
 
@@ -168,22 +169,21 @@ def _prefix(model: "Model", traits: Traits, text: Text, cache: Any) -> Prefix:
 
 
 def _read_mask(text: Text, arguments: Arguments, prefix: Prefix) -> None:
-    mask = arguments.get("attention_mask", arguments.get("mask"))
+    name = min(filter(_MASK_NAME.search, arguments), default="")  # "attention_mask" sorts first
+    mask = arguments.get(name)
     if isinstance(mask, Mapping):  # one for each kind of layer
         mask = mask.get("full_attention", next(iter(mask.values()), None))
-    ignored = next((v for k, v in arguments.items() if k.endswith("key_padding_mask")), None)
     text.may_be_packed = True
-    if isinstance(ignored, Tensor) and ignored.shape == (text.batch, text.length):
-        text.mask, text.may_be_packed = HostCopy(ignored == 0), False
     if not isinstance(mask, Tensor) or mask.ndim not in (2, 4) or mask.shape[-1] < text.length:
         return
+    is_square = text.batch == text.length and not re.search("attention|pad", name)
     if mask.ndim == 4:
         if 1 < text.length == mask.shape[2] and mask.shape[0] in (1, text.batch):
             text.mask = HostCopy(_real_tokens(mask[:, 0], prefix))
-    elif mask.shape[0] == text.batch and (
-        "attention_mask" in arguments or text.batch != text.length
-    ):
-        text.mask, text.may_be_packed = HostCopy(mask), False
+    elif mask.shape[0] == text.batch and not is_square:
+        text.mask = HostCopy(mask == 0 if name.endswith("key_padding_mask") else mask)
+        text.mask_may_mark_padding = not name.endswith(("attention_mask", "key_padding_mask"))
+        text.may_be_packed = False
 
 
 def _real_tokens(mask: Tensor, prefix: Prefix) -> Tensor:

@@ -28,6 +28,7 @@ class Text:
     embeds: Summaries | None = None
     embeddings: Recent = field(default_factory=list)
     mask: HostCopy | None = None  # [batch, keys]
+    mask_may_mark_padding: bool = False  # its name does not say what a 1 means
     positions: HostCopy | int | None = None
     boundaries: HostCopy | None = None  # cumulative lengths of packed sequences
     may_be_packed: bool = False
@@ -38,7 +39,11 @@ class Text:
         shape = (self.batch, self.length)
         real = np.ones(shape, bool)
         if self.mask is not None:
-            mask = self.mask.numpy() != 0
+            values = self.mask.numpy()
+            mask = values != 0
+            # It is added to scores, or a row with no padding shows what 0 means.
+            if (values < 0).any() or (self.mask_may_mark_padding and not mask.any(axis=1).all()):
+                mask = ~mask
             start = past if mask.shape[1] >= past + self.length else mask.shape[1] - self.length
             real = mask[:, start : start + self.length] & real
         if self.embeds is None:
