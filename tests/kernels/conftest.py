@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from layerdiff.kernels import Batch, batch, native
-from layerdiff.kernels.torch_lane import TorchLane
+from layerdiff.kernels.host_results import Reservations
 from layerdiff.kernels.triton_trial import KERNELS
 from tests.kernels.reference import finish
 from tests.support.requirements import missing
@@ -40,7 +40,7 @@ def kernel(request, monkeypatch):
     else:
         monkeypatch.setenv("LAYERDIFF_KERNEL", "triton" if name == "triton" else "torch")
     if name == "device":
-        monkeypatch.setattr(batch, "new_lane", lambda device, stream: TorchLane(stream))
+        monkeypatch.setattr(batch, "new_results", Reservations)
     if name == "triton":
         pass_trials()
     return name

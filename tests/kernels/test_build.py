@@ -42,4 +42,4 @@ def test_without_a_working_compiler_the_wheel_is_pure(tmp_path, compiler):
     assert "will use torch operators" in output
     with zipfile.ZipFile(wheel) as archive:
         assert LIBRARY not in archive.namelist()
-        assert "layerdiff/kernels/host_lane.py" in archive.namelist()
+        assert "layerdiff/kernels/host_results.py" in archive.namelist()

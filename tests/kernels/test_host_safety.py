@@ -69,6 +69,13 @@ def test_a_tensor_is_read_at_once_and_not_kept(kernel):
     assert_rows(finish(batch)[0], original)
 
 
+def test_the_host_can_still_resize_what_was_read(kernel):
+    tensor, batch = torch.randn(64, 2000), Batch()
+    batch.add(tensor, 2000), batch.add_logits(tensor, 2000), batch.find_repeat(tensor, 2000)
+    fingerprint(tensor)
+    assert tensor.resize_(128, 2000).shape == (128, 2000)
+
+
 def freed_view():
     view = torch.ones(4, 4096)[2:]
     view.untyped_storage().resize_(0)

@@ -88,6 +88,16 @@ def test_both_walks_record_the_same_passes(record, monkeypatch, chunk_rows):  # 
     assert lost == [2, 2]  # the sparse tensors
 
 
+def test_repeats_are_found_alike_without_the_native_kernel(record):  # noqa: F811
+    model = nn.Sequential(nn.Linear(64, 2000), Returns(change_one_row), nn.Identity(), nn.ReLU())
+    x = torch.randn(2, 20, 64)
+    (expected,) = record(lambda: model(x), model).passes
+    (found,) = record(lambda: model(x), model, KERNEL="torch").passes
+    assert len(found.layout.tensors) == 4
+    assert found.layout.calls == expected.layout.calls
+    assert (found.rows["hash"] == expected.rows["hash"]).all()
+
+
 def test_the_walk_keeps_nothing_alive(record):  # noqa: F811
     model, seen = Awkward(), []
     model.linear.register_forward_hook(

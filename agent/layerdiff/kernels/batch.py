@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layerdiff.kernels import native
-from layerdiff.kernels.choice import new_lane, uses_native
+from layerdiff.kernels.choice import new_lane, new_results
+from layerdiff.kernels.host_results import HostResults
 from layerdiff.kernels.lane import Lane
 from layerdiff.kernels.streams import current_stream, stream_key
 from layerdiff.kernels.tensors import contiguous_pieces, is_simple, isolated, plain
@@ -22,7 +22,7 @@ class Batch:
     """
 
     def __init__(self) -> None:
-        self.results = native.extension.Results() if uses_native() else _Reservations()
+        self.results = new_results()
         self._lanes: dict[tuple[torch.device, Any], Lane] = {}
 
     def add(self, tensor: Tensor, width: int) -> int:
@@ -49,15 +49,22 @@ class Batch:
                 place += piece.numel() // width
         return first
 
+    def find_repeat(self, tensor: Tensor, width: int) -> int:
+        """Where the rows of an equal tensor start, if that is cheap to see. Otherwise -1."""
+        results = self.results
+        return results.find_repeat(tensor, width) if type(results) is HostResults else -1
+
     def seal(self) -> None:
         """End the pass, and start the copy to the host."""
+        if type(self.results) is HostResults:
+            self.results.reduce_copies()
         if self._lanes:
             with isolated():
                 for lane in self._lanes.values():
                     lane.seal()
 
     def collect(self) -> tuple[Rows, Rows]:
-        """The `ROW` and `TOP` arrays. This waits for the device, so keep it off the hot path."""
+        """The `ROW` and `TOP` arrays, once. It waits for the device, so no hook may call it."""
         row_bytes, top_bytes = self.results.take()
         rows, top = np.frombuffer(row_bytes, ROW), np.frombuffer(top_bytes, TOP)
         if self._lanes:
@@ -96,30 +103,3 @@ def _count_rows(tensor: Tensor, width: int, start: int, stop: int) -> int:
     if count and (not 0 <= start < stop <= width or count % width):
         raise ValueError(f"{count} values have no columns {start} to {stop} in rows of {width}.")
     return count and count // width
-
-
-class _Reservations:
-    """Stands in for the native kernel's `Results`: it reads nothing, and only hands out places."""
-
-    def __init__(self) -> None:
-        self._rows = self._top = 0
-        self._taken: tuple[bytearray, bytearray] | None = None
-
-    def add(self, tensor: Tensor, width: int, start: int, stop: int) -> int:
-        return -1
-
-    def add_logits(self, tensor: Tensor, width: int) -> int:
-        return -1
-
-    def reserve_rows(self, count: int) -> int:
-        self._rows += count
-        return self._rows - count
-
-    def reserve_top(self, count: int) -> int:
-        self._top += count
-        return self._top - count
-
-    def take(self) -> tuple[bytearray, bytearray]:
-        if self._taken is None:
-            self._taken = bytearray(self._rows * ROW.itemsize), bytearray(self._top * TOP.itemsize)
-        return self._taken

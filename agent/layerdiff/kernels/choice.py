@@ -1,19 +1,22 @@
 """Which kernel summarizes the tensors of a device."""
 
 import os
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from layerdiff.kernels import native
-from layerdiff.kernels.host_lane import HostLane
+from layerdiff.kernels.host_results import HostResults, Reservations
 from layerdiff.kernels.lane import Lane
 from layerdiff.kernels.torch_lane import TorchLane
 from layerdiff.kernels.triton_lane import TritonLane
 from layerdiff_core import settings
 from layerdiff_core.notices import warn_once
+
+if TYPE_CHECKING:
+    from layerdiff.kernels._native import Results
 
 _CHOICES = ("auto", "native", "triton", "torch")
 
@@ -28,12 +31,22 @@ def uses_native() -> bool:
     return _is_allowed("native") and native.is_ready()
 
 
+def new_results() -> "Results | Reservations":
+    """The tables of one batch, which also take the tensors that are on the CPU."""
+    if uses_native():
+        return native.extension.Results()
+    return Reservations() if _is_interpreted() else HostResults()
+
+
 def new_lane(device: torch.device, stream: Any) -> Lane:
-    """For the tensors that the native kernel does not take."""
-    interpreted = os.environ.get("TRITON_INTERPRET") == "1" and _chosen() == "triton"
-    if (device.type == "cuda" or interpreted) and _is_allowed("triton") and _has_triton():
+    """For the tensors that those tables do not take."""
+    if (device.type == "cuda" or _is_interpreted()) and _is_allowed("triton") and _has_triton():
         return TritonLane(device, stream)
-    return HostLane(stream) if device.type == "cpu" else TorchLane(stream)
+    return TorchLane(stream)
+
+
+def _is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1" and _chosen() == "triton"
 
 
 def _is_allowed(kernel: str) -> bool:
@@ -41,6 +54,11 @@ def _is_allowed(kernel: str) -> bool:
 
 
 def _chosen() -> str:
+    return _parsed(os.environ.get("LAYERDIFF_KERNEL"))
+
+
+@lru_cache(maxsize=1)  # it is asked several times in each pass
+def _parsed(variable: str | None) -> str:
     chosen = (settings.text("KERNEL") or "auto").lower()
     if chosen in _CHOICES:
         return chosen

@@ -4,6 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from layerdiff.kernels import torch_ops
@@ -29,13 +30,13 @@ def summarize(matrix: Tensor) -> Tensor:
     values = matrix.float()
     words = values.numpy().view(np.int32)
     rows = np.zeros(count, ROW)
-    rows["hash"] = np.einsum("ij,j->i", words, _keys(width).astype(np.int64)).view(np.uint64)
+    rows["hash"] = hashes(values)
     rows["buckets"] = _buckets(values).numpy()
     rows["bands"] = torch_ops.bands(values).numpy()
     rows["norm"] = torch.linalg.vector_norm(values, dim=1).numpy()
     rows["min"], rows["max"] = values.amin(1).numpy(), values.amax(1).numpy()
-    if (values.numpy() == 0).any():
-        rows["zeros"] = np.count_nonzero(words << 1 == 0, axis=1)
+    if len(with_zeros := np.flatnonzero((values.numpy() == 0).any(axis=1))):
+        rows["zeros"][with_zeros] = np.count_nonzero(words[with_zeros] << 1 == 0, axis=1)
 
     lowest = FLOAT16_MASK if matrix.dtype is torch.float16 else -MASK_MAGNITUDE
     ordinary = (rows["min"] > lowest) & (rows["max"] < MASK_MAGNITUDE)
@@ -45,6 +46,13 @@ def summarize(matrix: Tensor) -> Tensor:
         others = torch.from_numpy(~ordinary)
         result[others] = torch_ops.summarize(matrix[others])
     return result
+
+
+def hashes(matrix: Tensor) -> NDArray[np.uint64]:
+    """Of narrow floats. They are those of `summarize` unless a row holds an unusual NaN."""
+    words, keys = matrix.float().numpy().view(np.int32), _keys(matrix.shape[1])
+    sums: NDArray[np.int64] = np.einsum("ij,j->i", words, keys.astype(np.int64))
+    return sums.view(np.uint64)
 
 
 def summarize_logits(matrix: Tensor) -> Tensor:

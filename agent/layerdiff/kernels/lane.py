@@ -32,9 +32,14 @@ class Places(list[tuple[int, int]]):
         """Place the results at the start of `words`, and return the words after them."""
         if not self:
             return words
+        size = target.itemsize // 4
+        table = target.view(np.int32).reshape(-1, size)
+        if len(self) == 1:
+            ((first, count),) = self
+            table[first : first + count] = words[: count * size].reshape(-1, size)
+            return words[count * size :]
         firsts, counts = np.array(self, np.int64).T
         indices = np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
-        size = target.itemsize // 4
         used = len(indices) * size
-        target.view(np.int32).reshape(-1, size)[indices] = words[:used].reshape(-1, size)
+        table[indices] = words[:used].reshape(-1, size)
         return words[used:]

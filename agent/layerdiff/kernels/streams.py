@@ -52,12 +52,12 @@ class Download:
     def result(self) -> NDArray[np.int32]:
         if self._done is not None:
             if self._is_cuda:
-                _stay_out_of_graph_capture()
+                stay_out_of_graph_capture()
             self._done.synchronize()
         return self._words.cpu().numpy()
 
 
-def _stay_out_of_graph_capture() -> None:
+def stay_out_of_graph_capture() -> None:
     """By default, waiting on any thread aborts a CUDA graph that another thread is capturing."""
     if driver := _cuda_driver():
         driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED)))

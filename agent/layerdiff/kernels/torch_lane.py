@@ -14,22 +14,19 @@ from layerdiff.kernels.streams import Download, on_stream
 from layerdiff.kernels.tensors import isolated
 from layerdiff_core.rows import Rows
 
+# Reducing takes up to 24 bytes an element, so this bounds the scratch memory near 50 MB.
+_PIECE_ELEMENTS = 1 << 21
+
 
 @dataclass
 class Section:
     """Results on the device, as flat int32 tensors, or the copies that they will be made from."""
 
-    parts: list[Any] = field(default_factory=list)
+    parts: list[Tensor] = field(default_factory=list)
     places: Places = field(default_factory=Places)
 
 
 class TorchLane:
-    # Reducing takes up to 24 bytes an element, so this bounds the scratch memory near 50 MB.
-    piece_elements = 1 << 21
-    most_copied_elements = 1 << 22
-    summarize: Callable[[Tensor], Tensor] = staticmethod(torch_ops.summarize)
-    summarize_logits: Callable[[Tensor], Tensor] = staticmethod(torch_ops.summarize_logits)
-
     def __init__(self, stream: Any) -> None:
         self._stream = stream
         self._rows, self._top = Section(), Section()
@@ -40,25 +37,26 @@ class TorchLane:
 
     def add(self, tensor: Tensor, width: int, start: int, stop: int, first: int) -> None:
         elements = tensor.numel()
-        if 4 * elements >= self.piece_elements:
+        if 4 * elements >= _PIECE_ELEMENTS:
             with isolated():
                 self._rows.parts += self._reduce(
-                    self.summarize, tensor.view(-1, width)[:, start:stop]
+                    torch_ops.summarize, tensor.view(-1, width)[:, start:stop]
                 )
             self._rows.places.append((first, elements // width))
             return
-        copy = self._copy(tensor)
+        with isolated():
+            copy = tensor.view(-1).clone()
         copies = self._copies[tensor.dtype, width, start, stop]
         copies.parts.append(copy)
         copies.places.append((first, elements // width))
         self._copied_elements += elements
-        if self._copied_elements >= self.most_copied_elements:
+        if self._copied_elements >= 2 * _PIECE_ELEMENTS:
             with isolated():
                 self._reduce_copies()
 
     def add_logits(self, tensor: Tensor, width: int, first: int) -> None:
         with isolated():
-            self._top.parts += self._reduce(self.summarize_logits, tensor.view(-1, width))
+            self._top.parts += self._reduce(torch_ops.summarize_logits, tensor.view(-1, width))
         self._top.places.append((first, tensor.numel() // width))
 
     def seal(self) -> None:
@@ -77,22 +75,15 @@ class TorchLane:
                 words = section.places.fill(rows, words)
             self._top.places.fill(top, words)
 
-    def _copy(self, tensor: Tensor) -> Any:
-        with isolated():
-            return tensor.view(-1).clone()
-
-    def _join(self, copies: list[Any], dtype: torch.dtype) -> Tensor:
-        return torch.cat(copies)
-
     def _reduce(self, reduce: Callable[[Tensor], Tensor], matrix: Tensor) -> list[Tensor]:
-        pieces = matrix.split(max(1, self.piece_elements // matrix.shape[1]))
+        pieces = matrix.split(max(1, _PIECE_ELEMENTS // matrix.shape[1]))
         return [reduce(piece.contiguous()).view(-1) for piece in pieces]
 
     def _reduce_copies(self) -> None:
         for key, copies in list(self._copies.items()):
-            dtype, width, start, stop = key
-            matrix = self._join(copies.parts, dtype).view(-1, width)[:, start:stop]
-            self._rows.parts += self._reduce(self.summarize, matrix)
+            _, width, start, stop = key
+            matrix = torch.cat(copies.parts).view(-1, width)[:, start:stop]
+            self._rows.parts += self._reduce(torch_ops.summarize, matrix)
             self._rows.places += copies.places
             del self._copies[key]
         self._copied_elements = 0

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from layerdiff.kernels import native, torch_ops
 from layerdiff.kernels.choice import uses_native
+from layerdiff.kernels.streams import stay_out_of_graph_capture
 from layerdiff.kernels.tensors import isolated, plain
 from layerdiff_core.events import Fingerprint
 from layerdiff_core.rows import BUCKETS, ROW, Rows
@@ -18,7 +19,8 @@ def fingerprint(tensor: Tensor) -> Fingerprint:
     """Summarize a weight or buffer. This waits for the device."""
     with isolated():
         pieces = _summarize_pieces(plain(tensor))
-        dtype, shape = str(tensor.dtype).removeprefix("torch."), list(tensor.shape)
+        held = getattr(tensor, "_local_tensor", tensor)  # a DTensor's shape is of all its shards
+        dtype, shape = str(held.dtype).removeprefix("torch."), list(held.shape)
     return Fingerprint(
         dtype=dtype,
         shape=shape,
@@ -32,6 +34,8 @@ def fingerprint(tensor: Tensor) -> Fingerprint:
 def _summarize_pieces(values: Tensor) -> Rows:
     if uses_native() and (rows := native.extension.summarize_pieces(values, _PIECE)):
         return np.frombuffer(rows, ROW)
+    if values.is_cuda:
+        stay_out_of_graph_capture()
     flat = values.reshape(-1)
     starts = range(0, len(flat), _PIECE)
     pieces = [torch_ops.summarize(flat[None, s : s + _PIECE].contiguous(), s) for s in starts]
