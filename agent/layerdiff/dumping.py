@@ -12,6 +12,7 @@ from torch.nn import Module
 from layerdiff import session
 from layerdiff.capture import calls, intercept, launch, models, passes, switches, writer
 from layerdiff.capture import context as contexts
+from layerdiff.capture.graph_safe import graph_safe
 from layerdiff.capture.state import clock, thread
 from layerdiff_core.notices import warn_once
 from layerdiff_core.rules import Rules
@@ -25,6 +26,7 @@ class Dumper:
     def __init__(self) -> None:
         self._start()
 
+    @graph_safe
     def dump(self, name: str, value: Any, **context: object) -> None:
         """Record a tensor, a number, text or any nesting of them.
 
@@ -74,6 +76,7 @@ class Dumper:
 
         handle = tensor.register_hook(record)
 
+    @graph_safe
     def step(self) -> None:
         """Begin the next step. A recorded model's pass does so by itself."""
         self._notice_variables()
@@ -81,6 +84,7 @@ class Dumper:
 
     on_forward_pass_start = step
 
+    @graph_safe
     def set_ctx(self, **values: object) -> None:
         """Tag all that this thread or task records from now on. None removes a tag."""
         contexts.current.set(contexts.merged(contexts.current.get(), values))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers as hf
 from torch import nn
 
 from layerdiff_core.records import TokenFlag
@@ -214,6 +215,26 @@ def test_an_image_conditions_the_text_through_its_decode_steps(record):
     assert all(
         (item.conditions == baseline.passes[0].conditions).all() for item in candidate.passes
     )
+
+
+def test_audio_conditions_a_decoder_however_its_encoder_is_run(record):
+    sizes = {"vocab_size": 120, "d_model": 32, "num_mel_bins": 8, "max_source_positions": 20}
+    for half in ("encoder", "decoder"):
+        sizes |= {f"{half}_layers": 1, f"{half}_attention_heads": 2, f"{half}_ffn_dim": 48}
+    config = hf.WhisperConfig(**sizes, pad_token_id=0, bos_token_id=1, eos_token_id=1)
+    model, audio = hf.WhisperForConditionalGeneration(config).eval(), torch.randn(1, 8, 40)
+
+    def stepwise():
+        encoded, cache = model.get_encoder()(audio), None
+        for token in TEXT.split(1, dim=1):
+            cache = model(encoder_outputs=encoded, decoder_input_ids=token, cache=cache).cache
+
+    baseline = record(lambda: model(audio, decoder_input_ids=TEXT), model)
+    candidate = record(stepwise, model)
+    counts = shared_tokens(baseline, candidate)
+    assert counts["model.decoder.embed_tokens"] == counts["proj_out"] == 10
+    assert counts["model.decoder.layers.0.encoder_attn.k_proj"] == 20
+    assert (candidate.passes[-1].conditions == baseline.passes[0].conditions).all()
 
 
 def test_training_is_unchanged_and_recomputed_layers_are_not_passes(record, llama):

@@ -146,3 +146,23 @@ def test_the_host_is_unchanged_whatever_the_settings(script, tmp_path):
     for setting in ("STEPS", "FILTER", "RUN"):
         assert recorded.stderr.count(f"LAYERDIFF_{setting}") == 1
     assert "Traceback" not in recorded.stderr
+
+
+@pytest.mark.slow
+def test_a_live_process_is_refiltered_from_the_command_line(script):
+    body = """
+    import pathlib, subprocess
+    from layerdiff import dumper
+    from layerdiff.capture import control
+    work()
+    dumper.flush()
+    command = pathlib.Path(sys.executable).with_name("layerdiff")
+    subprocess.run([command, "control", "live", "--include", "Tanh"], check=True)
+    while control.current().include is None:
+        time.sleep(0.05)
+    work()
+    """
+    done = launch(script(body), RUN="live")
+    assert done.returncode == 0, done.stderr
+    last = Recorded.read(settings.store_dir()).passes[-1]
+    assert (last.step, [call.cls for call in last.layout.calls]) == (1, ["Tanh"])

@@ -14,8 +14,8 @@ from torch.nn import Module
 
 from layerdiff import engines
 from layerdiff.capture import passes
+from layerdiff.capture.graph_safe import skip_frames_of
 from layerdiff.capture.state import thread
-from layerdiff.import_hook import when_imported
 
 _original: Callable[..., Any] = torch.nn.Module._call_impl
 _installed = False
@@ -31,7 +31,8 @@ def install() -> None:
         Module._call_impl = _call_impl  # type: ignore[method-assign,assignment]
     if not _engines_installed:
         _engines_installed = True
-        when_imported("torch._dynamo", _hide_from_dynamo)
+        skip_frames_of(_call_impl)
+        skip_frames_of(_between_graphs)
         engines.install()
 
 
@@ -88,11 +89,3 @@ def _with_dynamo(callback: Any, module: Module, /, *args: Any, **kwargs: Any) ->
         return _original(module, *args, **kwargs)
     finally:
         _frames.set_eval_frame(None)
-
-
-def _hide_from_dynamo() -> None:
-    """Or it would compile the wrapper once for each module, and give up at its limit."""
-    from torch._dynamo.eval_frame import skip_code
-
-    for function in (_call_impl, _between_graphs):
-        skip_code(function.__code__)

@@ -78,12 +78,12 @@ class Planner:
     def _input(self, call: CallNode, slot: str, form: Form, contents: list[int]) -> Node:
         cut, equal = form.cut, self._by_content.get(contents[0])
         is_memory = self._two_sided and bool(_MEMORY_SLOT.search(slot))
-        if self._two_sided and not call.inputs and call.parent and equal:
-            # The part of a text model that is handed an image.
-            fed = any(node is equal[-1] for _, node in call.parent.inputs)
-            call.in_tower |= (
-                fed and not cut.text and not form.is_integer and not equal[-1].is_memory
-            )
+        if self._two_sided and call.parent and not (call.site.encoder or call.parent.in_tower):
+            # A tower is the part of a text model that is handed an image, and no tokens.
+            if form.is_integer and cut.text:
+                call.in_tower = False
+            elif equal and not (call.inputs or cut.text or equal[-1].is_memory):
+                call.in_tower = any(node is equal[-1] for _, node in call.parent.inputs)
         # An encoder-decoder's own ids and features are the encoder's.
         other = call.in_tower or is_memory or (call.parent is None and "decoder" not in slot)
         other = other and (call.in_tower or is_memory or not cut.text or self._has_encoder(form))

@@ -129,7 +129,8 @@ class Model:
             storable(path),
             storable(cls),
             recorded=is_chosen(path, cls, choice.include, choice.exclude)
-            and not hasattr(module, "_orig_mod"),
+            and not hasattr(module, "_orig_mod")
+            and self.adapter.records(module),
             slots=positional_slots(parameter_names(module)),
             pairwise=anatomy.is_pairwise(path),
             router=anatomy.is_router(path, module),

@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from functools import partial
 
-from layerdiff.capture import control, describe, keeping, models, switches
+from layerdiff.capture import compiled, control, describe, keeping, models, switches
 from layerdiff.capture.assemble import Draft
 from layerdiff.capture.run import Run
 from layerdiff.capture.state import clock, thread
@@ -111,6 +111,7 @@ class Writer:
             if is_news:
                 self._put(0, partial(self._run.add_event, describe.environment(root)), reserve=True)
             if root is not None:
+                compiled.report_scripted(root)
                 description, waiting = describe.model_description(root, name)
                 self._put(0, partial(describe.add_fingerprints, description, waiting), reserve=True)
                 self._put(0, partial(self._run.add_event, description), reserve=True)

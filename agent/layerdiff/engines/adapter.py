@@ -85,6 +85,10 @@ class Adapter(ABC):
         """The model from which paths are counted, or None to ignore this call."""
         return module
 
+    def records(self, module: Module) -> bool:
+        """False for a module whose result holds only part of what it computed."""
+        return True
+
     @abstractmethod
     def feed(
         self, model: "Model", module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -49,7 +49,9 @@ def read_call(model: "Model", module: Module, arguments: Arguments) -> Feed | No
     text = _text(own)
     if text is None:
         tensors = _tensors({k: v for k, v in arguments.items() if not re.search("mask|label", k)})
-        return SampleFeed(tensors)
+        anonymous = SampleFeed(tensors)
+        model.notes.setdefault("first sample", anonymous)
+        return anonymous
     is_held = cache is None and traits.causal and traits.holds_cache
     prefix = _prefix(model, traits, text, held_cache(module) if is_held else cache)
     _read_mask(text, own, prefix)
@@ -70,6 +72,10 @@ def read_call(model: "Model", module: Module, arguments: Arguments) -> Feed | No
     if floats := [tensor for tensor in _tensors(others) if tensor.is_floating_point()]:
         feed.floats = samples.summarize_samples(floats, text.batch)
         feed.grid = grid._replace(samples=True)
+    # `generate` may run an image's tower first. The image is the condition, not what became of it.
+    tower = model.notes.pop("first sample", None) if feed.role != "embedding" else None
+    if tower is not None and any(name.endswith("_encoder_outputs") for name in others):
+        feed.floats = tower.inputs if text.batch % tower.grid.batch == 0 else feed.floats
     _read_encoder(feed, model, traits, arguments, own)
     if feed.role != "embedding":
         model.notes["latest"] = feed.history

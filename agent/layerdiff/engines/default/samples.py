@@ -42,7 +42,7 @@ def summarize_samples(tensors: list[Tensor], batch: int) -> Summaries:
 def sample_sketches(summaries: Summaries, batch: int) -> Sketches:
     sketches = np.zeros((batch, BUCKETS), np.float32)
     for number, rows in enumerate(summaries.rows):
-        sketches += np.roll(rows["buckets"], number, axis=1)
+        sketches += np.roll(rows["buckets"], number, axis=1).repeat(batch // len(rows), axis=0)
     return sketches
 
 
@@ -60,13 +60,13 @@ class SampleFeed(Feed):
         first = next((tensor for tensor in tensors if tensor.ndim > 1), None)
         batch = 1 if first is None else first.shape[0]
         self.grid = Grid(batch, 0, samples=True)
-        self._inputs = summarize_samples(tensors, batch)
+        self.inputs = summarize_samples(tensors, batch)
 
     def finish(self, output: object) -> None:
         remember_encoding(self, output)
 
     def resolve(self) -> Tokens:
-        return Tokens(np.zeros(0, TOKEN), conditions=sample_sketches(self._inputs, self.grid.batch))
+        return Tokens(np.zeros(0, TOKEN), conditions=sample_sketches(self.inputs, self.grid.batch))
 
 
 def main_tensor(output: object) -> Tensor | None:
