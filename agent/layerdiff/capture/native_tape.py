@@ -45,7 +45,7 @@ class NativeTape(Walker, Tape):
 
     def _begin_chunk(self) -> None:
         self._results = self._batch.results
-        self._firsts: dict[tuple[int, int, int], int] = {}  # kernels/csrc/repeats.c fills it
+        self._firsts: dict[tuple[int, ...], int] = {}  # kernels/csrc/repeats.c fills it
 
     # C calls the rest.
 

@@ -17,7 +17,8 @@ static void run_rows(int64_t begin, int64_t end, void *context) {
         else if (job->kind == HASHES)
             ((uint64_t *)job->results)[row] = hash_row(job->view, offset, width);
         else
-            summarize_row(job->view, offset, left < width ? left : width, offset, (Row *)job->results + row);
+            summarize_row(job->view, offset, left < width ? left : width, offset,
+                          (Row *)job->results + row);
     }
 }
 

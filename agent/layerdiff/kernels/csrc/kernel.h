@@ -28,8 +28,25 @@ typedef struct {
 
 /* In the order of `tensors.DTYPE_CODES`. */
 typedef enum {
-    FLOAT32, BFLOAT16, FLOAT16, E4M3FN, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0FNU,
-    BOOL, INT8, UINT8, INT16, UINT16, INT32, UINT32, INT64, UINT64, FLOAT64, DTYPES
+    FLOAT32,
+    BFLOAT16,
+    FLOAT16,
+    E4M3FN,
+    E4M3FNUZ,
+    E5M2,
+    E5M2FNUZ,
+    E8M0FNU,
+    BOOL,
+    INT8,
+    UINT8,
+    INT16,
+    UINT16,
+    INT32,
+    UINT32,
+    INT64,
+    UINT64,
+    FLOAT64,
+    DTYPES
 } Dtype;
 
 static inline bool is_narrow_float(Dtype dtype) { return dtype <= E8M0FNU; }
@@ -91,7 +108,7 @@ const void *view_read(const View *view, int64_t offset, int count, void *scratch
 
 /* `first_key` is 0 except for a piece of a longer row. */
 void summarize_row(const View *view, int64_t offset, int64_t width, int64_t first_key, Row *row);
-/* For narrow floats only. It agrees with `summarize_row` unless the row holds an unusual NaN. */
+/* It agrees with `summarize_row` unless the row holds an unusual NaN. */
 uint64_t hash_row(const View *view, int64_t offset, int64_t width);
 /* For narrow floats only. */
 void summarize_logits(const View *view, int64_t offset, int64_t width, Top *top);

@@ -24,12 +24,12 @@ TARGET static void widen(const void *restrict raw, Dtype dtype, int count, float
     }
 }
 
-#define CONVERT(type, expression)                                                   \
-    for (int i = 0; i < count; i++) {                                               \
-        type item = ((const type *)raw)[i];                                         \
-        values[i] = (float)(expression);                                            \
+#define CONVERT(type, expression)                                                     \
+    for (int i = 0; i < count; i++) {                                                 \
+        type item = ((const type *)raw)[i];                                           \
+        values[i] = (float)(expression);                                              \
         words[i] = (int32_t)((uint32_t)(expression) - (item < 0) * HIGH_WORD_FACTOR); \
-    }                                                                               \
+    }                                                                                 \
     break
 
 /* Integers of up to 32 bits, none of which can be a mask. */
@@ -65,8 +65,9 @@ TARGET static void sift(const float *values, int count, float mask_low, float ma
         store(kept + i, (Floats)((Ints)x & ordinary));
         store(words + i, choose(nan, splat(float_of(CANONICAL_NAN)), x));
     }
-    *census = (Census){total_count(nans),  total_count(posinfs), total_count(neginfs),
-                       total_count(zeros), total_count(masks),   least(low), greatest(high)};
+    *census =
+        (Census){total_count(nans),  total_count(posinfs), total_count(neginfs), total_count(zeros),
+                 total_count(masks), least(low),           greatest(high)};
 }
 
 INLINE Floats sum_run(const float *values, int count) {

@@ -28,7 +28,8 @@ INLINE Longs add_products(Longs sum, Ints a, Ints b) {
     int32x4_t x = (int32x4_t)a, y = (int32x4_t)b;
     return (Longs)vmlal_high_s32(vmlal_s32((int64x2_t)sum, vget_low_s32(x), vget_low_s32(y)), x, y);
 #else
-    for (int lane = 0; lane < LANES; lane++) sum[lane / 2] += (uint64_t)((int64_t)a[lane] * b[lane]);
+    for (int lane = 0; lane < LANES; lane++)
+        sum[lane / 2] += (uint64_t)((int64_t)a[lane] * b[lane]);
     return sum;
 #endif
 }
@@ -49,7 +50,8 @@ int supported_loops(const Loops **found) {
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
         found[count++] = &avx512_loops;
     /* Every processor with these two has F16C, which older compilers cannot ask about. */
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found[count++] = &avx2_loops;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+        found[count++] = &avx2_loops;
 #endif
     found[count++] = &baseline_loops;
     return count;

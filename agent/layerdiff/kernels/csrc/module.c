@@ -10,8 +10,10 @@ static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     PyObject *names = PyList_New(supported_count);
     for (int i = 0; names && i < supported_count; i++) {
         PyObject *name = PyUnicode_FromString(supported[i]->name);
-        if (name) PyList_SetItem(names, i, name);
-        else Py_CLEAR(names);
+        if (name)
+            PyList_SetItem(names, i, name);
+        else
+            Py_CLEAR(names);
     }
     return names;
 }
@@ -44,7 +46,8 @@ static PyMethodDef functions[] = {
     {NULL},
 };
 
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "layerdiff.kernels._native", NULL, -1, functions};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "layerdiff.kernels._native", NULL, -1,
+                                 functions};
 
 /* The reference that this returns is never given up. */
 static PyObject *add_type(PyObject *module, PyType_Spec *spec) {

@@ -2,7 +2,8 @@
  * rows are stored twice. It goes by content, never by address, so equal passes give equal logs. */
 #include "binding.h"
 
-enum { FEWEST_ELEMENTS = 4096 }; /* below this, a summary costs less than the search */
+/* Below both, a summary costs less than the search. */
+enum { FEWEST_ELEMENTS = 4096, FEWEST_ROWS = 32 };
 
 static bool has_equal_hashes(const Table *table, Py_ssize_t first, Job job) {
     uint64_t *hashes = PyMem_Malloc(job.rows * sizeof *hashes);
@@ -16,11 +17,11 @@ static bool has_equal_hashes(const Table *table, Py_ssize_t first, Job job) {
 }
 
 Py_ssize_t find_repeat(PyObject *firsts, const Table *table, const Job *job) {
-    if (job->rows < 2 || job->view->count < FEWEST_ELEMENTS || !is_narrow_float(job->view->dtype))
-        return -1;
+    if (job->rows < 2 || (job->view->count < FEWEST_ELEMENTS && job->rows < FEWEST_ROWS)) return -1;
     /* The last row, because the first is often padding or the same opening token. */
     uint64_t last = hash_row(job->view, job->view->count - job->width, job->width);
-    PyObject *key = Py_BuildValue("KLL", (unsigned long long)last, (long long)job->rows, (long long)job->width);
+    PyObject *key = Py_BuildValue("KLLi", (unsigned long long)last, (long long)job->rows,
+                                  (long long)job->width, (int)job->view->dtype);
     PyObject *known = key ? PyDict_GetItemWithError(firsts, key) : NULL;
     Py_ssize_t first = known ? PyLong_AsSsize_t(known) : -1;
     if (first < 0 || !has_equal_hashes(table, first, *job)) {

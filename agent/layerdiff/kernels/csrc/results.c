@@ -25,7 +25,8 @@ Py_ssize_t append_results(Table *table, Job *job) {
         run_job(job);
     } else {
         /* Without the lock another thread could move the table, so the job writes elsewhere. */
-        if (!(job->results = PyMem_Calloc(job->rows, table->item_size))) return PyErr_NoMemory(), -1;
+        if (!(job->results = PyMem_Calloc(job->rows, table->item_size)))
+            return PyErr_NoMemory(), -1;
         run_job(job);
         char *place = make_room(table, job->rows);
         if (place) memcpy(place, job->results, job->rows * table->item_size);
@@ -62,12 +63,15 @@ static PyObject *add_logits(Results *self, PyObject *const *args, Py_ssize_t cou
 static PyObject *reserve(Table *table, PyObject *argument) {
     Py_ssize_t count = PyLong_AsSsize_t(argument);
     if (count < 0 || count > PY_SSIZE_T_MAX / 4 - table->count)
-        return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "cannot reserve %zd", count);
+        return PyErr_Occurred() ? NULL
+                                : PyErr_Format(PyExc_ValueError, "cannot reserve %zd", count);
     table->count += count;
     return PyLong_FromSsize_t(table->count - count);
 }
 
-static PyObject *reserve_rows(Results *self, PyObject *count) { return reserve(&self->rows, count); }
+static PyObject *reserve_rows(Results *self, PyObject *count) {
+    return reserve(&self->rows, count);
+}
 static PyObject *reserve_top(Results *self, PyObject *count) { return reserve(&self->top, count); }
 
 static PyObject *take(Results *self, PyObject *unused) {
@@ -99,7 +103,11 @@ static PyMethodDef methods[] = {
 };
 
 static PyType_Slot slots[] = {
-    {Py_tp_new, create}, {Py_tp_dealloc, destroy}, {Py_tp_methods, methods}, {0, NULL},
+    {Py_tp_new, create},
+    {Py_tp_dealloc, destroy},
+    {Py_tp_methods, methods},
+    {0, NULL},
 };
 
-PyType_Spec results_spec = {"layerdiff.kernels._native.Results", sizeof(Results), 0, Py_TPFLAGS_DEFAULT, slots};
+PyType_Spec results_spec = {"layerdiff.kernels._native.Results", sizeof(Results), 0,
+                            Py_TPFLAGS_DEFAULT, slots};

@@ -40,10 +40,14 @@ static void sift_wide(const int64_t *raw, Dtype dtype, int count, Scratch *to, C
         double value = dtype == INT64 ? (double)bits : (double)(uint64_t)bits;
         if (dtype == FLOAT64) memcpy(&value, &bits, sizeof value);
         to->kept[i] = 0;
-        if (isnan(value)) census->nan++, bits = CANONICAL_NAN;
-        else if (value == INFINITY) census->posinf++;
-        else if (value == -INFINITY) census->neginf++;
-        else if (fabs(value) >= MASK_MAGNITUDE) census->masked++;
+        if (isnan(value))
+            census->nan++, bits = CANONICAL_NAN;
+        else if (value == INFINITY)
+            census->posinf++;
+        else if (value == -INFINITY)
+            census->neginf++;
+        else if (fabs(value) >= MASK_MAGNITUDE)
+            census->masked++;
         else {
             float kept = to->kept[i] = (float)value;
             census->zeros += (dtype == FLOAT64 ? bits & INT64_MAX : bits) == 0;
@@ -62,8 +66,10 @@ static const float *scan_block(const void *raw, Dtype dtype, int count, const in
         sift_wide(raw, dtype, count, scratch, census);
     } else {
         const void *words = scratch->words;
-        if (is_narrow_float(dtype)) words = values = as_floats(raw, dtype, count, scratch->values);
-        else loops->convert(raw, dtype, count, scratch->values, scratch->words);
+        if (is_narrow_float(dtype))
+            words = values = as_floats(raw, dtype, count, scratch->values);
+        else
+            loops->convert(raw, dtype, count, scratch->values, scratch->words);
         loops->scan(values, words, keys, count, edges, scan);
         float mask_low = dtype == FLOAT16 ? -FLOAT16_MASK_MAGNITUDE : -MASK_MAGNITUDE;
         if (isfinite(scan->squares) && scan->min > mask_low && scan->max < MASK_MAGNITUDE) {
@@ -99,7 +105,8 @@ void summarize_row(const View *view, int64_t offset, int64_t width, int64_t firs
         Census census;
         const void *raw = view_read(view, offset + column, count, scratch.raw);
         const int32_t *keys = keys_from(first_key + column, count, scratch.keys);
-        const float *kept = scan_block(raw, view->dtype, count, keys, edges, &scratch, &scan, &census);
+        const float *kept =
+            scan_block(raw, view->dtype, count, keys, edges, &scratch, &scan, &census);
 
         hash += scan.hash;
         squares += sum_squares(kept, count, &scan);
@@ -125,6 +132,11 @@ void summarize_row(const View *view, int64_t offset, int64_t width, int64_t firs
 }
 
 uint64_t hash_row(const View *view, int64_t offset, int64_t width) {
+    if (!is_narrow_float(view->dtype)) {
+        Row row;
+        summarize_row(view, offset, width, 0, &row);
+        return row.hash;
+    }
     Scratch scratch;
     uint64_t hash = 0;
     for (int64_t column = 0; column < width; column += BLOCK) {

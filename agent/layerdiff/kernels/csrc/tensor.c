@@ -1,4 +1,5 @@
-/* Finds a torch tensor's memory: through DLPack's C exchange API, or else through its attributes. */
+/* Finds a torch tensor's memory: through DLPack's C exchange API, or else through its attributes.
+ */
 #include "binding.h"
 
 /* These two mirror the binary layout of DLPack 1.x. */
@@ -83,8 +84,18 @@ static PyObject *call(PyObject *method, PyObject *object) {
 
 static Dtype dlpack_dtype(int code, int bits) {
     switch (code) {
-    case 0: return bits == 8 ? INT8 : bits == 16 ? INT16 : bits == 32 ? INT32 : bits == 64 ? INT64 : DTYPES;
-    case 1: return bits == 8 ? UINT8 : bits == 16 ? UINT16 : bits == 32 ? UINT32 : bits == 64 ? UINT64 : DTYPES;
+    case 0:
+        return bits == 8    ? INT8
+               : bits == 16 ? INT16
+               : bits == 32 ? INT32
+               : bits == 64 ? INT64
+                            : DTYPES;
+    case 1:
+        return bits == 8    ? UINT8
+               : bits == 16 ? UINT16
+               : bits == 32 ? UINT32
+               : bits == 64 ? UINT64
+                            : DTYPES;
     case 2: return bits == 32 ? FLOAT32 : bits == 16 ? FLOAT16 : bits == 64 ? FLOAT64 : DTYPES;
     case 4: return bits == 16 ? BFLOAT16 : DTYPES;
     case 6: return bits == 8 ? BOOL : DTYPES;
@@ -132,7 +143,8 @@ bool read_tensor(PyObject *object, Tensor *tensor) {
     PyObject *type = (PyObject *)Py_TYPE(object);
     if (type != tensor_type && type != parameter_type) return false;
     if ((describe ? read_through_dlpack : read_through_attributes)(object, tensor) &&
-        tensor->view.count && !was_freed(object, &tensor->view) && is(call(is_neg, object), Py_False))
+        tensor->view.count && !was_freed(object, &tensor->view) &&
+        is(call(is_neg, object), Py_False))
         return true;
     PyErr_Clear();
     return false;

@@ -50,7 +50,8 @@ INLINE Ints first_lanes(int count) {
 
 /* Lane i gets lane i ^ distance. The distance is a constant. */
 #if defined(__clang__)
-#define PAIRS_4(d, i) (i ^ d) % LANES, ((i + 1) ^ d) % LANES, ((i + 2) ^ d) % LANES, ((i + 3) ^ d) % LANES
+#define PAIRS_4(d, i) \
+    (i ^ d) % LANES, ((i + 1) ^ d) % LANES, ((i + 2) ^ d) % LANES, ((i + 3) ^ d) % LANES
 #define PAIRS_8(d, i) PAIRS_4(d, i), PAIRS_4(d, (i + 4))
 #define PAIRS_16(d, i) PAIRS_8(d, i), PAIRS_8(d, (i + 8))
 #define PAIRS_OF(lanes, d) PAIRS_##lanes(d, 0)
@@ -68,11 +69,11 @@ INLINE Ints first_lanes(int count) {
 #endif
 
 #define PLUS(a, b) ((a) + (b))
-#define REDUCE(combine, x)                      \
-    if (LANES > 8) x = combine(x, SWAP(x, 8));  \
-    if (LANES > 4) x = combine(x, SWAP(x, 4));  \
-    x = combine(x, SWAP(x, 2));                 \
-    x = combine(x, SWAP(x, 1));                 \
+#define REDUCE(combine, x)                     \
+    if (LANES > 8) x = combine(x, SWAP(x, 8)); \
+    if (LANES > 4) x = combine(x, SWAP(x, 4)); \
+    x = combine(x, SWAP(x, 2));                \
+    x = combine(x, SWAP(x, 1));                \
     return x[0]
 
 INLINE float total(Floats x) { REDUCE(PLUS, x); }

@@ -49,8 +49,8 @@ bool view_init(View *view, const char *data, Dtype dtype, int dims, const int64_
     return true;
 }
 
-#define GATHER(bytes)                                                                     \
-    case bytes:                                                                           \
+#define GATHER(bytes)                                                                             \
+    case bytes:                                                                                   \
         for (int i = 0; i < count; i++) memcpy(to + i * bytes, from + i * stride * bytes, bytes); \
         break
 
@@ -71,7 +71,8 @@ const void *view_read(const View *view, int64_t offset, int count, void *scratch
     int size = item_size(view->dtype);
     if (view->dims == 1 && view->strides[0] == 1) return view->data + offset * size;
     for (int done = 0; done < count;) {
-        int64_t rest = offset + done, place = 0, left_in_run = view->sizes[0] - rest % view->sizes[0];
+        int64_t rest = offset + done, place = 0,
+                left_in_run = view->sizes[0] - rest % view->sizes[0];
         for (int dim = 0; dim < view->dims; rest /= view->sizes[dim++])
             place += rest % view->sizes[dim] * view->strides[dim];
         const char *from = view->data + place * size;

@@ -58,10 +58,12 @@ static KnownForm *find_form(Walker *self, PyObject *object, const Tensor *tensor
 
 /* The functions that read return false, with an exception set, only where Python would raise. */
 
-static bool read_in_python(Walker *self, PyObject *slot, PyObject *value, int depth, bool returned) {
+static bool read_in_python(Walker *self, PyObject *slot, PyObject *value, int depth,
+                           bool returned) {
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return false;
     PyErr_Clear(); /* Python meets the error again, and counts the loss */
-    return succeeded(PyObject_CallMethod((PyObject *)self, "_read_other", "OOii", slot, value, depth, returned));
+    return succeeded(
+        PyObject_CallMethod((PyObject *)self, "_read_other", "OOii", slot, value, depth, returned));
 }
 
 static bool log_number(Walker *self, Py_ssize_t number) {
@@ -77,14 +79,17 @@ static bool read_value(Walker *self, PyObject *slot, PyObject *value, int depth,
     if (!is_exact_tensor(value) || !read_tensor(value, &tensor) ||
         !(known = find_form(self, value, &tensor)) || known->form == Py_None)
         return read_in_python(self, slot, value, depth, returned);
-    Job job = {SUMMARIZE, &tensor.view, tensor.view.count / known->width, known->width, 0, known->width};
+    Job job = {SUMMARIZE, &tensor.view, tensor.view.count / known->width, known->width,
+               0,         known->width};
     Table *table = &((Results *)self->results)->rows;
     Py_ssize_t earlier = find_repeat(self->firsts, table, &job);
     Py_ssize_t first = earlier >= 0 ? earlier : append_results(table, &job);
     if (first < 0) return read_in_python(self, slot, value, depth, returned);
-    if (PyList_Append(self->log, slot) < 0 || PyList_Append(self->log, known->form) < 0) return false;
+    if (PyList_Append(self->log, slot) < 0 || PyList_Append(self->log, known->form) < 0)
+        return false;
     if (earlier >= 0) return log_number(self, earlier);
-    return first <= self->chunk_rows || succeeded(PyObject_CallMethod((PyObject *)self, "seal", NULL));
+    return first <= self->chunk_rows ||
+           succeeded(PyObject_CallMethod((PyObject *)self, "seal", NULL));
 }
 
 /* Python reorders a tuple that starts with a scalar, which may be a loss. */
@@ -104,7 +109,8 @@ static bool read_slot(Walker *self, PyObject *slot, PyObject *value, bool return
     } else {
         for (Py_ssize_t i = 0; fine && i < count; i++) {
             PyObject *item = PyTuple_GetItem(value, i), *inner = PyTuple_GetItem(slots, i);
-            if (!is_leaf(item) && inner != Py_None) fine = read_value(self, inner, item, 1, returned);
+            if (!is_leaf(item) && inner != Py_None)
+                fine = read_value(self, inner, item, 1, returned);
         }
     }
     Py_XDECREF(slots);
@@ -117,7 +123,8 @@ static bool read_inputs(Walker *self, PyObject *site, PyObject *args, PyObject *
     bool fine = count >= 0;
     for (Py_ssize_t i = 0; fine && i < count && i < given; i++) {
         slot = PyTuple_GetItem(slots, i), value = PyTuple_GetItem(args, i);
-        if (!is_leaf(value) && PyUnicode_GetLength(slot) > 0) fine = read_slot(self, slot, value, false);
+        if (!is_leaf(value) && PyUnicode_GetLength(slot) > 0)
+            fine = read_slot(self, slot, value, false);
     }
     Py_XDECREF(slots);
     while (fine && PyDict_Next(kwargs, &place, &slot, &value)) {
@@ -135,16 +142,18 @@ static bool is_ready_for(Walker *self, PyObject *site) {
     PyObject *plain = PyObject_GetAttr(site, is_plain_name);
     if (!plain) PyErr_Clear();
     Py_XDECREF(plain);
-    return plain == Py_True && self->stack && self->log && self->current_context && self->is_ignored &&
-           self->item_slots && self->firsts && self->results &&
+    return plain == Py_True && self->stack && self->log && self->current_context &&
+           self->is_ignored && self->item_slots && self->firsts && self->results &&
            (PyObject *)Py_TYPE(self->results) == results_type;
 }
 
 static PyObject *enter(Walker *self, PyObject *const *given, Py_ssize_t count) {
     if (count != 3 && count != 4) return PyErr_Format(PyExc_TypeError, "expected 3 or 4 arguments");
-    PyObject *site = given[0], *args = given[1], *kwargs = given[2], *tags = count == 4 ? given[3] : Py_None;
+    PyObject *site = given[0], *args = given[1], *kwargs = given[2],
+             *tags = count == 4 ? given[3] : Py_None;
     if (!PyTuple_CheckExact(args) || !PyDict_CheckExact(kwargs) || !is_ready_for(self, site))
-        return PyObject_CallMethod((PyObject *)self, "_enter_other", "OOOO", site, args, kwargs, tags);
+        return PyObject_CallMethod((PyObject *)self, "_enter_other", "OOOO", site, args, kwargs,
+                                   tags);
     if (PyList_Append(self->stack, site) < 0 || PyList_Append(self->log, site) < 0) return NULL;
     tags = tags == Py_None ? PyObject_CallNoArgs(self->current_context) : Py_NewRef(tags);
     bool fine = tags && (tags == self->context || PyList_Append(self->log, tags) == 0);
@@ -158,15 +167,17 @@ static PyObject *leave(Walker *self, PyObject *output) {
     if (!depth || !(is_tuple || is_exact_tensor(output)) ||
         !is_ready_for(self, PyList_GetItem(self->stack, depth - 1)))
         return PyObject_CallMethod((PyObject *)self, "_exit_other", "(O)", output);
-    if (PyList_SetSlice(self->stack, depth - 1, depth, NULL) < 0 || PyList_Append(self->log, Py_None) < 0)
+    if (PyList_SetSlice(self->stack, depth - 1, depth, NULL) < 0 ||
+        PyList_Append(self->log, Py_None) < 0)
         return NULL;
-    return read_slot(self, is_tuple ? no_slot : first_slot, output, true) ? Py_NewRef(Py_None) : NULL;
+    return read_slot(self, is_tuple ? no_slot : first_slot, output, true) ? Py_NewRef(Py_None)
+                                                                          : NULL;
 }
 
 /* No member leads back to the walker, so it needs no part in garbage collection. */
 static void destroy(Walker *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
-    PyObject *members[] = {self->stack,      self->log,        self->results,        self->context,
+    PyObject *members[] = {self->stack,      self->log,        self->results,         self->context,
                            self->is_ignored, self->item_slots, self->current_context, self->firsts};
     for (size_t i = 0; i < sizeof members / sizeof *members; i++) Py_XDECREF(members[i]);
     for (int i = 0; i < KNOWN_FORMS; i++) Py_XDECREF(self->forms[i].form);
@@ -177,7 +188,8 @@ static void destroy(Walker *self) {
 bool prepare_walker(void) {
     return (slots_name = PyUnicode_InternFromString("slots")) &&
            (is_plain_name = PyUnicode_InternFromString("is_plain")) &&
-           (first_slot = PyUnicode_InternFromString("0")) && (no_slot = PyUnicode_InternFromString(""));
+           (first_slot = PyUnicode_InternFromString("0")) &&
+           (no_slot = PyUnicode_InternFromString(""));
 }
 
 static PyMemberDef members[] = {
@@ -200,7 +212,10 @@ static PyMethodDef methods[] = {
 };
 
 static PyType_Slot slots[] = {
-    {Py_tp_dealloc, destroy}, {Py_tp_members, members}, {Py_tp_methods, methods}, {0, NULL},
+    {Py_tp_dealloc, destroy},
+    {Py_tp_members, members},
+    {Py_tp_methods, methods},
+    {0, NULL},
 };
 
 PyType_Spec walker_spec = {"layerdiff.kernels._native.Walker", sizeof(Walker), 0,
