@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from layerdiff.checks.chance import private_generator
 from layerdiff.checks.choices import Choices
 from layerdiff.checks.copies import copy_strided
 from layerdiff.checks.precision import WIDENED, Precision
+from layerdiff.checks.row_error import as_array
 from layerdiff.checks.structure import Convert, named_tensors
 
 # Every tensor that a call's own code made, by name. The first tensor that it returns is "output".
@@ -59,7 +60,7 @@ class Preparer:
 
     def __init__(self, way: Way, precision: Precision) -> None:
         self._way, self._precision = way, precision
-        self._noise = None if way.jitter is None else private_generator(way.jitter + 1)
+        self._noise = None if way.jitter is None else np.random.default_rng([0x5EED, way.jitter])
 
     def input(self, tensor: Tensor) -> Tensor:
         if self._way.change and tensor.dtype in WIDENED and tensor.numel():
@@ -71,14 +72,19 @@ class Preparer:
         if self._way.wide and tensor.dtype in WIDENED:
             placed = placed.to(torch.promote_types(tensor.dtype, self._precision.wide))
             if self._noise is not None:
-                return self._jittered(placed, self._precision.rounding(tensor.dtype))
+                return self.jittered(placed, tensor.dtype)
         return copy_strided(tensor) if placed is tensor else placed
 
-    def _jittered(self, tensor: Tensor, size: float) -> Tensor:
-        noise = torch.empty(tensor.shape, device="cpu").uniform_(-size, size, generator=self._noise)
-        moved = tensor + tensor * noise.to(tensor.device)
-        # A mask such as finfo.min may overflow. Keeping the layout keeps later views valid.
-        return torch.empty_like(tensor).copy_(torch.where(moved.isfinite(), moved, tensor))
+    def jittered(self, tensor: Tensor, rounded_to: torch.dtype) -> Tensor:
+        assert self._noise is not None
+        size = self._precision.rounding(rounded_to)
+        # In NumPy, since a wrong torch kernel here would pass for ill conditioning.
+        values = as_array(tensor)
+        with np.errstate(all="ignore"):
+            moved = values * self._noise.uniform(1 - size, 1 + size, values.shape)
+            moved = np.where(np.abs(moved) <= torch.finfo(tensor.dtype).max, moved, values)
+        # Keeping the layout keeps later views valid.
+        return torch.empty_like(tensor).copy_(torch.from_numpy(moved))
 
 
 def name_outputs(output: Any) -> Products:

@@ -11,9 +11,9 @@ RandomState = list[tuple[torch.Generator, Tensor]]
 _DROPOUT = ("dropout", "bernoulli", "rrelu", "attention")
 
 
-def private_generator(stream: int = 0) -> torch.Generator:
+def private_generator() -> torch.Generator:
     """Far from the small seeds that users draw their data from."""
-    return torch.Generator().manual_seed(0x5EED_0000 + stream)
+    return torch.Generator().manual_seed(0x5EED_0000)
 
 
 def random_state(tensors: Iterable[Tensor]) -> RandomState:

@@ -24,6 +24,7 @@ from layerdiff.transient_hook import TransientHook
 from layerdiff_core import operator_classes
 from layerdiff_core.report import OperatorClass
 from layerdiff_core.steps import Steps
+from layerdiff_core.typed_text import printable
 
 Place = str | os.PathLike[str] | None
 StepChoice = str | Steps | None
@@ -47,7 +48,7 @@ def is_off_limits() -> bool:
     if torch.compiler.is_compiling() or _thread.checking or session.is_capturing():
         return True
     capturing_graph = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return bool(capturing_graph or torch.jit.is_tracing())
+    return bool(capturing_graph or torch._C._get_tracing_state())
 
 
 class Check:
@@ -81,7 +82,7 @@ class Check:
         self._undo: contextlib.ExitStack | None = None
         self._passes = -1
         self._troubles = 0
-        self.announce = False  # print the first failures to stderr
+        self._announces = False  # print the first failures to stderr
 
     @property
     def results(self) -> list[CheckResult]:
@@ -220,7 +221,7 @@ class Check:
         result.calls += 1
         if result.status == "passed":
             message = f"the check itself raised {type(error).__name__}: {error}"
-            result.status, result.message = "error", message[:_MESSAGE_LENGTH]
+            result.status, result.message = "error", printable(message[:_MESSAGE_LENGTH])
             result.step, result.metrics, result.grade = self._step, {}, None
             self._tell(result, None)
         self._reporter.add(result, "error")
@@ -229,12 +230,14 @@ class Check:
         self._troubles += 1
         if self._log:
             self._log.write(result, call)
-        if self.announce and self._troubles <= _MOST_ANNOUNCEMENTS:
+        if self._announces and self._troubles <= _MOST_ANNOUNCEMENTS:
             line = f"{self.name}: {result}"
             session.warn_once(line, line)
 
     def _save(self, result: CheckResult, call: Call, outcome: Outcome) -> None:
         if self._reproducers is None or self._troubles >= _MOST_REPRODUCERS:
+            return
+        if outcome.product.startswith("gradient"):  # the script replays a forward call
             return
         try:
             expected = call.whole_result(replace(self._trusted, wide=True))

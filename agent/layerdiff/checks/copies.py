@@ -13,9 +13,13 @@ _ALWAYS_COPIED_BYTES = 4096  # lengths and counters
 _BIT_TYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def require_plain(tensor: Tensor) -> None:
+def has_own_operators(tensor: Tensor) -> bool:
     dispatch: Any = type(tensor).__torch_dispatch__
-    if dispatch is not torch._C._disabled_torch_dispatch_impl:  # type: ignore[attr-defined]
+    return dispatch is not torch._C._disabled_torch_dispatch_impl
+
+
+def require_plain(tensor: Tensor) -> None:
+    if has_own_operators(tensor):
         raise Unchecked(f"it uses a {type(tensor).__name__}")
     if tensor.is_meta:
         raise Unchecked("it uses meta tensors")

@@ -55,7 +55,7 @@ def _starter(variable: str, maker: _Maker) -> Callable[[Module], None]:
                 log=settings.text("CHECK_LOG"),
                 reproducers=settings.text("REPRODUCERS"),
             )
-            check.announce = True
+            check._announces = True
             check.start()  # the model's hooks keep it alive
         except Exception as error:
             message = f"LAYERDIFF_{variable} does not check {type(model).__name__}. {error}"

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,16 +13,17 @@ from layerdiff.checks.copies import same_bits
 from layerdiff.checks.outcome import Outcome, Unchecked
 from layerdiff.checks.precision import WIDENED
 from layerdiff.checks.row_error import as_rows, row_errors
+from layerdiff_core.formulas import Floats
 
-Errors = dict[str, Tensor]  # by product, one value a row
-Limit = Callable[[str, float], Tensor | float]  # of a product's name and its tolerance
+Errors = dict[str, Floats]  # by product, one value a row
+Limit = Callable[[str, float], Floats | float]  # of a product's name and its tolerance
 
 _DRAWS = 4
 # A sound algorithm errs about as much as rounding its inputs would. This is the room for "about".
 _CONDITION_MARGIN = 4
 # The reference's own code may be this many tolerances off in the call's precision: a long formula
 # rounds many times. Beyond that, the formula is unstable.
-_OWN_CODE_MARGIN = 4
+_OWN_CODE_MARGIN = 2
 _GRADIENT_MARGIN = 8  # the gradient of a softmax is a difference of near equals
 
 NOT_REPEATABLE = "changes from one run to the next"
@@ -57,13 +59,12 @@ def assess(call: Call, observed: Products, way: Way, exact: Products | None = No
     moved: Errors = {}
     margin = _GRADIENT_MARGIN if call.is_gradient else _OWN_CODE_MARGIN
 
-    def limit(name: str, tolerance: float) -> Tensor:
-        nothing = torch.zeros((), dtype=torch.float64, device="cpu")
-        explained = tolerance + _CONDITION_MARGIN * _finite(moved.get(name, nothing))
-        like_reference = 2 * _finite(own.get(name, nothing))
+    def limit(name: str, tolerance: float) -> Floats:
+        explained = tolerance + _CONDITION_MARGIN * _finite(moved.get(name, 0.0))
+        like_reference = 2 * _finite(own.get(name, 0.0))
         if tolerance:
-            like_reference = like_reference.clamp_max(margin * tolerance)
-        return torch.maximum(explained, like_reference)
+            like_reference = np.minimum(like_reference, margin * tolerance)
+        return np.maximum(explained, like_reference)
 
     for draw in range(_DRAWS):
         if (outcome := compare(call, observed, exact, limit)).passed:
@@ -72,7 +73,7 @@ def assess(call: Call, observed: Products, way: Way, exact: Products | None = No
         choices = None if draw % 2 else Choices(narrow_choices)
         jittered = call.rerun(replace(way, jitter=draw, choices=choices))
         for name, errors in errors_between(call, jittered, exact).items():
-            moved[name] = torch.maximum(moved.get(name, errors), errors)
+            moved[name] = np.maximum(moved.get(name, errors), errors)
     return compare(call, observed, exact, limit)
 
 
@@ -86,8 +87,9 @@ def compare(call: Call, observed: Products, exact: Products, limit: Limit | None
     for name, errors in errors_between(call, observed, exact).items():
         tolerance = call.precision.tolerance(observed[name].dtype)
         allowed = limit(name, tolerance) if limit else tolerance
-        limits = torch.as_tensor(allowed, dtype=errors.dtype, device="cpu").expand_as(errors)
-        row = int((errors / limits.clamp_min(1e-300)).argmax())
+        limits = np.broadcast_to(allowed, errors.shape)
+        with np.errstate(all="ignore"):
+            row = int(np.where(errors > 0, errors / limits, 0).argmax())
         failed = int((errors > limits).sum())
         pair = as_rows(exact[name])[row], as_rows(observed[name])[row]
         worst = float(errors[row]), float(limits[row])
@@ -145,9 +147,9 @@ def _without_vanishing(call: Call, observed: Products, exact: Products) -> Produ
     }
 
 
-def _errors(observed: Tensor, exact: Tensor, call: Call) -> Tensor:
+def _errors(observed: Tensor, exact: Tensor, call: Call) -> Floats:
     if same_bits(observed, exact):
-        return torch.zeros(len(as_rows(observed)), dtype=torch.float64, device="cpu")
+        return np.zeros(len(as_rows(observed)))
     if call.op and observed.dtype == torch.float16:
         # For a single operator, Inf is the right rounding of a result that is out of range.
         rounded = exact.to(observed.dtype)
@@ -155,5 +157,5 @@ def _errors(observed: Tensor, exact: Tensor, call: Call) -> Tensor:
     return row_errors(observed, exact, call.precision.coarsest, call.is_gradient)
 
 
-def _finite(errors: Tensor) -> Tensor:
-    return errors.nan_to_num(0, 0)
+def _finite(errors: Floats | float) -> Floats:
+    return np.where(np.isfinite(errors), errors, 0)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from layerdiff.checks.call import Preparer, Products, Way, name_outputs
+from layerdiff.checks.call import Products, Way, name_outputs
 from layerdiff.checks.chance import private_generator
 from layerdiff.checks.copies import StateBudget
 from layerdiff.checks.module_call import Exchange, ModuleCall, child_input_names, overwritten_name
@@ -26,7 +26,7 @@ class ModuleRerun:
     def __init__(self, call: ModuleCall, way: Way, replayed: list[Exchange]) -> None:
         self._call, self._way = call, way
         self._sandbox = Sandbox(call, way, call.random_state)
-        self._preparer = Preparer(way, call.precision)
+        self._preparer = self._sandbox.preparer
         self._own_input = self._sandbox.owning(self._input)
         self._own_state = self._sandbox.owning(self._state)
         self._answers: dict[int, deque[Exchange]] = defaultdict(deque)

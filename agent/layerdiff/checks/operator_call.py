@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerdiff.checks.call import Call, Preparer, Products, Way, name_outputs, narrowed
+from layerdiff.checks.call import Call, Products, Way, name_outputs, narrowed
 from layerdiff.checks.copies import copy_strided, require_plain
 from layerdiff.checks.outcome import Unchecked
 from layerdiff.checks.precision import Precision
-from layerdiff.checks.sampling import sample
+from layerdiff.checks.sampling import Cut, sample
 from layerdiff.checks.sandbox import Sandbox
 from layerdiff.checks.schemas import by_name, facts, has_kernel, written_tensors
 from layerdiff.checks.structure import map_arguments, tensors_in
@@ -37,7 +37,8 @@ class OperatorCall(Call):
         for tensor in tensors_in((args, kwargs)):
             require_plain(tensor)
         self._live_written = written_tensors(op, args, kwargs)
-        given, self._cuts = by_name(op, args, kwargs), []
+        given = by_name(op, args, kwargs)
+        self._cuts: list[Cut] = []
         if most is not None:
             given, self._cuts = sample(op, given, most, seed)
         given = map_arguments(given, copy_strided)
@@ -70,7 +71,7 @@ class OperatorCall(Call):
         if self._facts.name.removesuffix("_") in _NEVER_WIDENED:
             way = replace(way, wide=False)
         sandbox = Sandbox(self, replace(way, choices=None), [])
-        prepare = sandbox.owning(Preparer(way, self.precision).input)
+        prepare = sandbox.owning(sandbox.preparer.input)
         args, kwargs = map_arguments((self.args, self.kwargs), prepare)
         try:
             with sandbox.running():

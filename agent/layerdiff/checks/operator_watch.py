@@ -28,7 +28,7 @@ _NOT_OPERATORS = ("prim", "profiler")
 
 class _Entered(threading.local):
     module: Module | None = None
-    mode: KernelMode
+    mode: contextlib.ExitStack
 
 
 class OperatorWatch:
@@ -65,13 +65,13 @@ class OperatorWatch:
 
         def enter(module: Module, args: Any) -> None:
             if not is_off_limits() and entered.module is None:
-                entered.module, entered.mode = module, _Mode(self)
-                entered.mode.__enter__()
+                entered.module, entered.mode = module, contextlib.ExitStack()
+                entered.mode.enter_context(_Mode(self))
 
         def leave(module: Module | None, *ignored: Any) -> None:
             if not is_off_limits() and module is not None and entered.module is module:
                 entered.module = None
-                entered.mode.__exit__(None, None, None)
+                entered.mode.close()
 
         undo.callback(lambda: leave(entered.module))  # KeyboardInterrupt runs no hooks
         for module in model.modules():
@@ -86,7 +86,11 @@ class OperatorWatch:
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_off_limits() or not self._check._is_due() or not self._is_chosen(op):
             return op(*args, **kwargs)
-        call = self._begin(op, args, kwargs)
+        try:
+            call = self._begin(op, args, kwargs)
+        except Exception as error:
+            call = None
+            self._check._error("", facts(op).label, error)
         result = op(*args, **kwargs)
         if call is not None:
             with self._check._working(call.module, call.op):
@@ -145,7 +149,7 @@ class OperatorWatch:
 
 class _Mode(KernelMode):
     def __init__(self, watch: OperatorWatch) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._watch = watch
 
     @classmethod

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from layerdiff.checks import chance, trusted
-from layerdiff.checks.call import Call, Way
+from layerdiff.checks.call import Call, Preparer, Way
 from layerdiff.checks.copies import memory, require_plain
 from layerdiff.checks.outcome import Unchecked
 from layerdiff.checks.precision import WIDENED
@@ -24,9 +24,10 @@ class Sandbox(KernelMode):
     """It widens each operator's arguments, which reaches weights and explicit casts too."""
 
     def __init__(self, call: Call, way: Way, start: chance.RandomState) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._call, self._way = call, way
         self._wide = call.precision.wide if way.wide else None
+        self.preparer = Preparer(way, call.precision)
         self.rewinder = chance.Rewinder(start)
         self.device: torch.device | None = torch.device("cpu") if way.on_cpu else None
         self._owned: set[int] = set()
@@ -94,6 +95,12 @@ class Sandbox(KernelMode):
         result = self._compute(op, args, kwargs)
         if known.name in _PICKING and not written:
             result = self._placed(result)
+        if (
+            self._way.jitter is not None
+            and not written
+            and _counts_in_floats(known.name, args, result)
+        ):
+            result = self.preparer.jittered(result, torch.float32)
         if self._way.choices is not None:
             self._way.choices.see(known.name, args, result)
         made = set(map(memory, tensors_in(result))) - set(map(memory, given))
@@ -178,3 +185,9 @@ class Sandbox(KernelMode):
             return result if op._schema.returns else None
         finally:
             self._avoided.pop()
+
+
+def _counts_in_floats(name: str, args: tuple[Any, ...], result: Any) -> bool:
+    """Positions are inputs too: the sine of a large one amplifies float32's rounding."""
+    from_integers = name == "_to_copy" and args[0].dtype in (torch.int32, torch.int64)
+    return (from_integers or name in ("arange", "linspace")) and result.dtype in WIDENED

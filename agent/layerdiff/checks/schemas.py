@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from layerdiff.checks.copies import has_own_operators
 from layerdiff.checks.structure import tensors_in
 
-COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd  # type: ignore[attr-defined]
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 _UNDECLARED_VIEWS = frozenset({"_unsafe_view", "_reshape_alias", "unsafe_split", "unsafe_chunk"})
 
@@ -99,7 +100,7 @@ def _has_own_kernel(op: Any, args: tuple[Any, ...]) -> bool:
     tensors = tensors_in(args)
     if any(t.is_nested or t.is_quantized or t.layout != torch.strided for t in tensors):
         return True
-    if any(type(t) not in (Tensor, torch.nn.Parameter) for t in tensors):
-        return True  # a subclass may implement the whole operator
+    if any(map(has_own_operators, tensors)):
+        return True
     keys = {torch._C._dispatch_key_for_device(t.device.type) for t in tensors}
     return any(has_kernel(op, key) for key in keys)

@@ -29,6 +29,8 @@ State = dict[int, dict[str, Any]]  # by the id of a module: its attributes and b
 
 def refusal(module: Module) -> str:
     """Why this module must not be run twice, if so. Its effects would escape the sandbox."""
+    if type(module).__name__ == "OptimizedModule" or vars(module).get("_compiled_call_impl"):
+        return "it is compiled"
     from_engine = type(module).__module__.startswith(("vllm.", "sglang."))
     if from_engine and ("kv_cache" in vars(module) or type(module).__name__ == "RadixAttention"):
         return "it updates the engine's KV cache"
@@ -105,7 +107,7 @@ class StandIns:
         attributes["_compiled_call_impl"] = None
         children = {} if real is None else real._modules
         attributes["_modules"] = type(source._modules)(
-            (name, None if child is None else self._build(child, children.get(name)))  # type: ignore[misc]
+            (name, None if child is None else self._build(child, children.get(name)))
             for name, child in source._modules.items()
         )
         if real is not None and real is not source:

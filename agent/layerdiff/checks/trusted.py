@@ -81,7 +81,7 @@ def other_routes(op: Any) -> Iterator[Kernel]:
         yield decomposition_table[op]
     explicit = "CompositeExplicitAutograd"
     if has_kernel(op, explicit):
-        yield partial(op._op_dk, getattr(torch._C.DispatchKey, explicit))  # type: ignore[attr-defined]
+        yield partial(op._op_dk, getattr(torch._C.DispatchKey, explicit))
 
 
 @cache

@@ -27,7 +27,7 @@ class Operand:
     def __init__(self, value: Any, role: str) -> None:
         torch = sys.modules.get("torch")
         self._is_tensor = torch is not None and isinstance(value, torch.Tensor)
-        data = _dense(value, role) if self._is_tensor else _numeric(value, role)
+        data: Any = _dense(value, role) if self._is_tensor else _numeric(value, role)
         self.shape: tuple[int, ...] = tuple(data.shape)
         self.dtype = str(data.dtype).removeprefix("torch.")
         self.finfo: Any = None  # stays None for integers

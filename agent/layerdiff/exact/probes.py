@@ -34,7 +34,7 @@ class Probes:
         columns = block.shape[-1]
         if index:  # fresh signs make the same numbers independent of the first block's
             block = block * self._generator(index).choice([-1, 1], columns)
-        return block @ self._drawn[:, :columns].T
+        return np.asarray(block @ self._drawn[:, :columns].T)
 
     def _generator(self, block: int) -> np.random.Generator:
         # Not the plain seed: data drawn from it would be its own first probe.

@@ -1,0 +1,1 @@
+from tests.support.recorded import record  # noqa: F401
