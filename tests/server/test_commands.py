@@ -53,16 +53,13 @@ def test_the_local_store_needs_no_server_or_worker():
     torn.write_bytes(torn.read_bytes()[:-5])
     with local_client() as http:
         runs = http.get("/api/v1/runs").json()["items"]
-        assert [(run["frames"], run["spooled"]) for run in runs] == [
-            (2, True),
-            (3, True),
-            (3, True),
-        ]
+        assert [run["tokens"] for run in runs if run["spooled"]] == [16, 24, 24]
         job = http.post("/api/v1/comparisons", json={"baseline": "bad", "candidate": "base"}).json()
         wait_for(lambda: http.get(f"/api/v1/comparisons/{job['id']}").json()["state"] == "done")
         http.put("/api/v1/baseline", json={"run": "base"})
         page = http.get("/api/v1/regressions").json()
         assert ([item["run"] for item in page["items"]], page["pending"]) == (["bad"], 0)
+        assert page["inconclusive"] == 1  # the torn frame was the last, and so left no gap
     assert list(spool.spooled_frames(store)) == []
     (refused,) = spool.refused_frames(store)
     assert "torn" in spool.refusal_reason(refused)

@@ -17,6 +17,8 @@ values = ["base", "run"]
 "path.run" = { dictionary = "runs", probability = 0.8 }
 "query.baseline" = { dictionary = "runs", probability = 0.8 }
 "query.candidate" = { dictionary = "runs", probability = 0.8 }
+"body.run" = { dictionary = "runs", probability = 0.8 }
+"body.candidate" = { dictionary = "runs", probability = 0.8 }
 "query.project" = { dictionary = "projects", probability = 0.8 }
 
 [dictionaries.projects]

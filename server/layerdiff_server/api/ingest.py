@@ -7,10 +7,10 @@ from typing import IO, Annotated
 import anyio
 from fastapi import Query, Request
 
-from layerdiff_core import archive, codec
+from layerdiff_core import archive
 from layerdiff_core.api import Receipt, Run
 from layerdiff_core.frame import Name
-from layerdiff_server.api.routing import api_router, binary
+from layerdiff_server.api.routing import BYTES, api_router, binary
 from layerdiff_server.errors import UnavailableError
 from layerdiff_server.store.ingest import checked_frame, store_frame
 from layerdiff_server.store.listing import describe_run
@@ -31,7 +31,7 @@ class IngestBudgets:
         self.threads = anyio.CapacityLimiter(_DECODING_THREADS)
 
 
-@router.post("/frames", openapi_extra={"requestBody": binary(codec.MEDIA_TYPE)})
+@router.post("/frames", openapi_extra={"requestBody": binary(BYTES)})
 async def send_frame(request: Request, ctx: Sender) -> Receipt:
     """Store one frame. The answer comes after the commit, and sending it again is harmless."""
     budgets: IngestBudgets = request.app.state.ingest_budgets
@@ -48,7 +48,7 @@ async def send_frame(request: Request, ctx: Sender) -> Receipt:
         return await anyio.to_thread.run_sync(_store, ctx, chunks, limiter=budgets.threads)
 
 
-@router.post("/import", openapi_extra={"requestBody": binary(archive.MEDIA_TYPE)})
+@router.post("/import", openapi_extra={"requestBody": binary(BYTES)})
 async def import_exported_run(
     request: Request,
     ctx: Sender,

@@ -3,7 +3,6 @@
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from layerdiff_core.api import Problem
 from layerdiff_server.store import queue
 from layerdiff_server.web.dependencies import ServerReader
 
@@ -16,7 +15,7 @@ async def alive() -> dict[str, str]:
     return {"status": "ok"}
 
 
-@router.get("/readyz", responses={503: {"model": Problem}})
+@router.get("/readyz")
 def ready(request: Request) -> dict[str, str]:
     """The database and the bucket answer too. Needs no token."""
     request.app.state.services.store.check()
@@ -26,7 +25,7 @@ def ready(request: Request) -> dict[str, str]:
 @router.get(
     "/metrics",
     response_class=Response,
-    responses={200: {"content": {"text/plain": {}}}, "4XX": {"model": Problem}},
+    responses={200: {"content": {"text/plain": {}}}},
 )
 def prometheus_metrics(ctx: ServerReader) -> Response:
     """This process's figures, for Prometheus."""

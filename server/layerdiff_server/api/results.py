@@ -18,7 +18,7 @@ from layerdiff_core.events import CustomMetric
 from layerdiff_core.frame import Name
 from layerdiff_core.report import HealthFinding
 from layerdiff_core.rules import Rules
-from layerdiff_server.api.routing import api_router, binary
+from layerdiff_server.api.routing import BYTES, api_router, binary
 from layerdiff_server.results import checks, gradients, tensors
 from layerdiff_server.store.frames import events
 from layerdiff_server.store.projects import get_project
@@ -27,8 +27,6 @@ from layerdiff_server.web.dependencies import Paging, Reader, RunInPath
 router = api_router("results")
 
 ModuleRules = Annotated[str | None, Query(description="Rules, as in LAYERDIFF_INCLUDE.")]
-
-_SAFETENSORS = "application/octet-stream"
 
 
 @router.get("/runs/{run}/health")
@@ -90,10 +88,8 @@ def list_tensors(
     return Page[WholeTensor](**page.of(found))
 
 
-@router.get(
-    "/runs/{run}/tensors/{tensor}", response_class=Response, responses={200: binary(_SAFETENSORS)}
-)
+@router.get("/runs/{run}/tensors/{tensor}", response_class=Response, responses={200: binary(BYTES)})
 def get_tensor(ctx: Reader, run: RunInPath, tensor: str) -> Response:
     """One whole tensor, as safetensors."""
     data = tensors.tensor_file(ctx.source(ctx.run_in_path(run)), tensor)
-    return Response(data, media_type=_SAFETENSORS)
+    return Response(data, media_type=BYTES)

@@ -6,13 +6,15 @@ from fastapi import APIRouter
 
 from layerdiff_core.api import Problem
 
+BYTES = "application/octet-stream"
+PROBLEMS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": Problem, "description": "The request is refused."},
+    503: {"model": Problem, "description": "Storage is away. Try again after Retry-After."},
+}
+
 
 def api_router(tag: str) -> APIRouter:
-    problems: dict[int | str, dict[str, Any]] = {
-        "4XX": {"model": Problem, "description": "The request is refused."},
-        503: {"model": Problem, "description": "Storage is away. Try again after Retry-After."},
-    }
-    return APIRouter(prefix="/api/v1", tags=[tag], responses=problems)
+    return APIRouter(prefix="/api/v1", tags=[tag])
 
 
 def binary(media_type: str) -> dict[str, Any]:

@@ -1,14 +1,18 @@
 """Moving the frames that agents spooled in the store's folder into the store."""
 
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from layerdiff_core import limits, spool
+from layerdiff_core.codec import encode_frame
 from layerdiff_core.errors import FrameError
+from layerdiff_core.stand_in import stand_in
 from layerdiff_server.errors import ConflictError
 from layerdiff_server.jobs.loop import log
 from layerdiff_server.metrics import Metrics
 from layerdiff_server.store.ingest import checked_frame, store_frame
+from layerdiff_server.store.runs import run_by_id
 from layerdiff_server.store.store import Store
 
 
@@ -22,21 +26,33 @@ class Intake:
         if next(spool.spooled_frames(self._store.directory), None) is None:
             return
         with self._lock:
+            refused = {}
             for path in spool.spooled_frames(self._store.directory):
-                self._take(path)
+                if reason := self._take(path):
+                    refused[path] = reason
+            for path, reason in refused.items():  # last, when a sound frame has named the run
+                log.warning("Setting %s aside. %s", path, reason)
+                self._count_as_lost(path)
+                spool.set_aside(path, reason)
             spool.tidy(self._store.directory)
 
-    def _take(self, path: Path) -> None:
+    def _take(self, path: Path) -> str | None:
+        """Why the frame cannot be stored, if it cannot."""
         try:
             with path.open("rb") as file:
                 data = file.read(min(path.stat().st_size, limits.FRAME_BYTES + 1))
             frame = checked_frame(data)
             is_new = store_frame(self._store, frame, data, spooled=True)
         except FileNotFoundError:
-            return  # its agent, or another process on this store, got there first
+            return None  # its agent, or another process on this store, got there first
         except (FrameError, ConflictError, OSError) as error:
-            log.warning("Setting %s aside. %s", path, error)
-            spool.set_aside(path, str(error))
-            return
+            return str(error)
         self._metrics.count_frame(frame, len(data), is_new)
         spool.remove(path)
+        return None
+
+    def _count_as_lost(self, path: Path) -> None:
+        if run := run_by_id(self._store, path.parent.name):
+            with suppress(ConflictError, ValueError):  # it is there, or its name is no frame's
+                frame = stand_in(path, run.info)
+                store_frame(self._store, frame, encode_frame(frame), spooled=True)

@@ -71,6 +71,11 @@ def find_run(store: Store, project: str, text: str, *, any_project: bool = False
     )
 
 
+def run_by_id(store: Store, run_id: str) -> RunRecord | None:
+    with store.db.read() as connection:
+        return next(iter(_newest(connection, 1, runs.c.id == run_id)), None)
+
+
 def run_by_pk(connection: Connection, pk: int) -> RunRecord:
     if found := _newest(connection, 1, runs.c.pk == pk):
         return found[0]

@@ -7,11 +7,10 @@ from typing import IO
 from layerdiff_core.archive import read_archive, write_archive
 from layerdiff_core.errors import FrameError, LayerdiffError
 from layerdiff_core.frame import RunInfo
-from layerdiff_server.errors import NotFoundError
 from layerdiff_server.store.frames import StoredRun
 from layerdiff_server.store.ingest import checked_frame, store_frame
 from layerdiff_server.store.listing import describe_run
-from layerdiff_server.store.runs import RunRecord, delete_run, find_run
+from layerdiff_server.store.runs import RunRecord, delete_run, find_run, run_by_id
 from layerdiff_server.store.store import Store
 
 
@@ -24,14 +23,15 @@ def export_run(store: Store, run: RunRecord) -> Iterator[bytes]:
 def import_run(store: Store, file: IO[bytes], info: RunInfo) -> RunRecord:
     """Store the file's frames as the run `info`. A damaged file leaves nothing behind."""
     _check_frames(file, info)
-    is_new = _stored(store, info) is None
+    is_new = run_by_id(store, info.id) is None
     file.seek(0)
     try:
         for data in read_archive(file)[1]:
             store_frame(store, checked_frame(data), data, run=info)
     except LayerdiffError:
         with suppress(LayerdiffError):  # the first error is the one to report
-            if is_new and (partial := _stored(store, info)):
+            partial = run_by_id(store, info.id)
+            if is_new and partial and partial.project == info.project:
                 delete_run(store, partial)
         raise
     return find_run(store, info.project, info.id)
@@ -45,10 +45,3 @@ def _check_frames(file: IO[bytes], info: RunInfo) -> None:
             raise FrameError(f"Frame {count} of the file belongs to another run. Export it again.")
     if not count:
         raise FrameError("The file holds no frames, so there is no run to import.")
-
-
-def _stored(store: Store, info: RunInfo) -> RunRecord | None:
-    with suppress(NotFoundError):
-        if (run := find_run(store, info.project, info.id)).id == info.id:
-            return run
-    return None
