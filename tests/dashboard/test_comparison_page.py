@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from layerdiff_server.analysis.tile import CellState
@@ -58,6 +59,7 @@ def test_every_choice_is_in_the_address_and_comes_back_from_it(page):
     expect(page.get_by_title("blocks.2.norm")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_views_filters_and_keys(page):
     page.goto(BROKEN)
     page.get_by_role("button", name="Steps").click()
@@ -142,6 +144,7 @@ def test_a_wrong_name_says_what_to_do(page):
     assert "404" in page.faults.pop()
 
 
+@pytest.mark.slow
 def test_the_export_works_with_no_server(page, context, tmp_path):
     page.goto(BROKEN)
     served = row_names(page), trace(page)

@@ -1,5 +1,6 @@
 """The list of runs, one run alone, and history, in a real browser."""
 
+import pytest
 from playwright.sync_api import expect
 
 from layerdiff_server.analysis.tile import CellState
@@ -72,6 +73,7 @@ def test_a_run_alone_jumps_to_its_first_nan(page):
     assert (states[place - 1][11], states[place][11]) == (None, CellState.NONFINITE)
 
 
+@pytest.mark.slow
 def test_checks_metrics_and_gradients(page):
     page.goto("run?run=broken&tab=checks")
     expect(page.locator("tbody tr").first).to_contain_text("failedshadowblocks.2.mlp")
