@@ -1,7 +1,6 @@
 """Runs a small Llama under torch.compile in several ways, each as a run of its own.
 
-It prints, for each case, what dynamo compiled and a hash of the model's output. The script knows
-nothing of layerdiff, so the same cases can be run with the agent off.
+It prints, for each case, what dynamo compiled and a hash of the model's output.
 """
 
 import hashlib
@@ -89,6 +88,21 @@ def training():
     return model.model.embed_tokens.weight.grad
 
 
+def dumping():
+    from layerdiff import dumper
+
+    model = llama()
+    for index, layer in enumerate(model.model.layers):
+
+        def dump_output(module, args, output, index=index):
+            dumper.set_ctx(layer_id=index)
+            dumper.dump("doubled", lambda: 2 * output, part="mlp")
+            dumper.set_ctx(layer_id=None)
+
+        layer.mlp.register_forward_hook(dump_output)
+    return prefill(torch.compile(model, backend="aot_eager", fullgraph=True))
+
+
 def exported():
     program = torch.export.export(llama().model.layers[0].mlp, (torch.ones(3, 64),), strict=True)
     assert "layerdiff" not in str(program.graph)
@@ -106,6 +120,7 @@ CASES = {
     "inside_function": lambda: inside_function(prefill),
     "inside_function_with_cache": lambda: inside_function(decode),
     "training": training,
+    "dumping": dumping,
     "exported": exported,
 }
 

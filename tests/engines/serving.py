@@ -124,7 +124,7 @@ def passes_of(store, run):
 def positions_by_request(passes):
     """For each request, the positions that each of its passes fed."""
     requests = {}
-    for recorded in passes:
+    for recorded in {each.step: each for each in passes}.values():  # logits can come separately
         tokens = recorded.tokens[recorded.tokens["flags"] & TokenFlag.PADDING == 0]
         for sequence in sorted(set(tokens["sequence"].tolist())):
             positions = tokens["position"][tokens["sequence"] == sequence].tolist()

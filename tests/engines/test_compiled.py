@@ -75,9 +75,15 @@ def test_decode_steps_follow_the_cache(store, recorded):
 
 def test_recording_adds_no_graph_and_no_break(recorded, untouched):
     facts, _ = recorded
-    for case in ("inductor", "layer_by_layer", "inside_function", "training"):
+    for case in ("inductor", "layer_by_layer", "inside_function", "training", "dumping"):
         assert (facts[case]["graphs"], facts[case]["breaks"]) == (1, 0)
     assert facts["graph_break"] == untouched[0]["graph_break"]
+
+
+def test_dumps_and_their_context_are_recorded_in_the_graph(store, recorded):
+    [only] = passes_of(store, "dumping")
+    dumps = [dict(call.context) for call in only.layout.calls if call.module == "doubled"]
+    assert dumps == [{"layer_id": 0, "part": "mlp"}, {"layer_id": 1, "part": "mlp"}]
 
 
 def test_float32_outputs_keep_their_bits(recorded, untouched):

@@ -81,7 +81,10 @@ def test_every_request_survives_sigterm_and_nothing_else_is_recorded(store, traf
 
 
 def test_replay_covers_all_of_the_traffic(store, traffic):
-    report = compare(store, replay(store, traffic[0]), traffic[0])
+    baseline = replay(store, traffic[0])
+    steps = positions_by_request(passes_of(store, traffic[0])).values()
+    assert len(passes_of(store, baseline)) == sum(map(len, steps))
+    report = compare(store, baseline, traffic[0])
     assert report.verdict == "within_noise"
     assert report.coverage.tokens_candidate_only == report.coverage.tokens_baseline_only == 0
 

@@ -25,8 +25,10 @@ def keep_out() -> None:
     _kept_out = True
 
 
-def may_record(module: Module) -> bool:
-    """Whether a graph that is traced now should be able to record this module later."""
+def may_record(module: Module | None) -> bool:
+    """Whether a graph that is traced now should be able to record this module, or a dump, later."""
+    if module is None:
+        return not _kept_out and (switches.attached or switches.follows_every_model())
     model = models.known_owner(module)
     attached = model is not None and models.attachments.get(model.root) is not None
     return not _kept_out and (attached or switches.follows_every_model())

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from collections.abc import Callable
 from functools import cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -23,14 +24,30 @@ class Hole(NamedTuple):
     number: int
 
 
+class Route(NamedTuple):
+    """Dynamo's own expression for a module, in the variables of the compiled function.
+
+    Like layers share a graph, so only the running frame knows which of them it is.
+    """
+
+    function: tuple[str, str]  # its file and name
+    expression: CodeType
+
+    def follow(self) -> Module:
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            if (frame.f_code.co_filename, frame.f_code.co_name) == self.function:
+                scope = {"L": frame.f_locals, "G": frame.f_globals}
+                module: Module = eval(self.expression, scope, _helpers)
+                return module
+            frame = frame.f_back
+        raise LookupError("the graph runs outside the function that it was compiled for")
+
+
 class Marker(NamedTuple):
-    function: tuple[str, str]  # the file and name of the compiled function
-    # Dynamo's own route from that function's variables to the module. Like layers share a graph,
-    # so only the running frame knows which of them this is.
-    module: CodeType
-    entering: bool
+    action: Callable[[Any], None]
+    skeleton: Any  # what the action is given: a call's (args, kwargs), or its result
     is_first: bool  # of its graph
-    skeleton: Any  # the call's (args, kwargs), or its result
 
 
 class _Open(threading.local):
@@ -68,6 +85,10 @@ def add(marker: Marker) -> int:
     return len(_markers) - 1
 
 
+def report_failure(error: Exception) -> None:
+    report_unseen(f"Layers inside torch.compile could not be recorded ({error!r}).", EAGER)
+
+
 def new_token(*_: object) -> torch.Tensor:
     return torch.empty(1, dtype=torch.uint8, device="cpu")
 
@@ -77,49 +98,38 @@ def _run(token: torch.Tensor | None, tensors: list[torch.Tensor], number: int) -
         marker = _markers[number]
         if marker.is_first and _open.opened is not None:
             _end_pass(None, RuntimeError())  # the graph that began it has raised
-        if thread.tape is not False or _open.opened is not None:
-            module, value = _find_module(marker), _filled(marker.skeleton, tensors)
-            if marker.entering:
-                _enter(module, *value)
-            else:
-                _exit(module, value)
+        marker.action(_filled(marker.skeleton, tensors))
     except Exception as error:
-        report_unseen(f"Layers inside torch.compile could not be recorded ({error!r}).", EAGER)
+        report_failure(error)
     return new_token()
 
 
-def _enter(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def enter(route: Route, call: tuple[Any, Any]) -> None:
     tape = thread.tape
     if tape is None:
-        _open.opened = passes.begin(module, args, kwargs)
+        module = route.follow()
+        _open.opened = passes.begin(module, *call)
         _open.root = module if _open.opened else None
-    elif tape and (site := passes.site_of(tape, module)).recorded:
-        tape.enter(site, args, kwargs)
+    elif tape and (site := passes.site_of(tape, route.follow())).recorded:
+        tape.enter(site, *call)
 
 
-def _exit(module: Module, output: object) -> None:
+def leave(route: Route, output: object) -> None:
     tape = thread.tape
-    if module is _open.root:
+    if _open.root is not None and route.follow() is _open.root:
         _end_pass(output, None)
-    elif tape and passes.site_of(tape, module).recorded:
+    elif tape and passes.site_of(tape, route.follow()).recorded:
         tape.exit(output)
+
+
+def call_method(method: Callable[..., None], call: tuple[Any, Any]) -> None:
+    method(*call[0], **call[1])
 
 
 def _end_pass(output: object, error: BaseException | None) -> None:
     opened, _open.root, _open.opened = _open.opened, None, None
     if opened is not None:
         passes.end(opened, output, error)
-
-
-def _find_module(marker: Marker) -> Module:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if (frame.f_code.co_filename, frame.f_code.co_name) == marker.function:
-            scope = {"L": frame.f_locals, "G": frame.f_globals}
-            module: Module = eval(marker.module, scope, _helpers)
-            return module
-        frame = frame.f_back
-    raise LookupError("the graph runs outside the function that it was compiled for")
 
 
 def _filled(skeleton: Any, tensors: list[torch.Tensor]) -> Any:

@@ -5,22 +5,23 @@ identity, and layers that share one compiled graph would then recompile until dy
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch._dynamo import exc, variables
+from torch._dynamo.variables.functions import BaseUserFunctionVariable
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
-from torch.nn import Module
 
-from layerdiff.capture import compiled, graph_markers
-from layerdiff.capture.graph_markers import EAGER, OPAQUE, Hole, Marker
+from layerdiff.capture import compiled, graph_markers, graph_safe
+from layerdiff.capture.graph_markers import EAGER, OPAQUE, Marker, Route
+from layerdiff.capture.graph_values import detached, skeleton_of
 from layerdiff.capture.state import thread
 from layerdiff.capture.unseen import report_unseen
 from layerdiff_core import settings
 from layerdiff_core.notices import warn_once
-
-DEPTH = 3  # of tuples and dicts around tensors
 
 
 @dataclass
@@ -33,36 +34,53 @@ class Graph:
 
 
 def install() -> None:
-    original = UnspecializedNNModuleVariable.call_function
+    call_module = UnspecializedNNModuleVariable.call_function
+    call_method = variables.UserMethodVariable.call_function
 
-    def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        graph = vars(tx.output).setdefault("layerdiff_graph", Graph())
-        if graph.hidden or self.source is None:  # one made on the spot has no path
-            return original(self, tx, args, kwargs)
-        if not _mark(tx, graph, self, (args, kwargs), entering=True):
-            graph.hidden = compiled.may_record(self.value)
+    def marked_module(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        graph = _graph(tx)
+        # A module that is made on the spot has no source, and no path either.
+        if graph.hidden or self.source is None or not compiled.may_record(self.value):
+            return call_module(self, tx, args, kwargs)
+        if not _mark_module(tx, self, graph_markers.enter, (args, kwargs)):
+            graph.hidden = True
             try:
-                return original(self, tx, args, kwargs)
+                return call_module(self, tx, args, kwargs)
             finally:
                 graph.hidden = False
+        graph.depth += 1
         try:
-            result = original(self, tx, args, kwargs)
+            result = call_module(self, tx, args, kwargs)
         except getattr(exc, "ObservedException", ()):  # the traced code may catch it and go on
-            _mark(tx, graph, self, None, entering=False)
+            _mark_module(tx, self, graph_markers.leave, None)
             raise
-        _mark(tx, graph, self, result, entering=False)
+        finally:
+            graph.depth -= 1
+        _mark_module(tx, self, graph_markers.leave, result)
         return result
 
-    UnspecializedNNModuleVariable.call_function = call_function  # type: ignore[method-assign]
+    def marked_method(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if self.fn in graph_safe.methods and not _graph(tx).hidden and compiled.may_record(None):
+            _mark_method(tx, self, args, kwargs)
+        return call_method(self, tx, args, kwargs)
+
+    UnspecializedNNModuleVariable.call_function = marked_module  # type: ignore[method-assign]
+    variables.UserMethodVariable.call_function = marked_method  # type: ignore[method-assign]
 
 
-def _mark(tx: Any, graph: Graph, module: Any, value: object, entering: bool) -> bool:
+def _graph(tx: Any) -> Graph:
+    graph: Graph = vars(tx.output).setdefault("layerdiff_graph", Graph())
+    return graph
+
+
+def _mark_module(tx: Any, module: Any, action: Callable[..., None], value: object) -> bool:
     try:
-        if entering and not _is_wanted(tx.output, module.value):
+        if not _can_mark(tx.output):
             return False
         tensors: list[Any] = []
-        skeleton = _skeleton(value, tensors, DEPTH + entering)
-        if entering and not graph.depth and thread.tape is None and _hides_state(skeleton):
+        skeleton = skeleton_of(value, tensors)
+        begins_pass = action is graph_markers.enter and not _graph(tx).depth and thread.tape is None
+        if begins_pass and _hides_state(skeleton):
             report_unseen(
                 "A compiled function calls the model with a cache, which hides whose tokens it is "
                 "fed, so those passes are not recorded.",
@@ -71,24 +89,43 @@ def _mark(tx: Any, graph: Graph, module: Any, value: object, entering: bool) -> 
             return False
         source, code = module.source.name, tx.output.root_tx.f_code
         expression = compile(source if isinstance(source, str) else source(), "<module>", "eval")
-        place = (code.co_filename, code.co_name)
-        marker = Marker(place, expression, entering, graph.token is None, skeleton)
-        arguments = (graph.token, [_detached(tx, t) for t in tensors], graph_markers.add(marker))
-        graph.token = tx.output.create_proxy(
-            "call_function", graph_markers.operator(), arguments, {}
-        )
-        with tx.fake_mode:
-            graph.token.node.meta["example_value"] = graph_markers.new_token()
+        route = Route((code.co_filename, code.co_name), expression)
+        _add_marker(tx, partial(action, route), skeleton, tensors)
     except Exception as error:
-        report_unseen(f"Layers inside torch.compile could not be recorded ({error!r}).", EAGER)
+        graph_markers.report_failure(error)
         return False
-    graph.depth += 1 if entering else -1
+    return True
+
+
+def _mark_method(tx: Any, method: Any, args: Any, kwargs: Any) -> None:
+    if not _can_mark(tx.output):
+        return
+    # A function in place of a dumped value has to be traced now, or never.
+    args = [
+        item.call_function(tx, [], {}) if isinstance(item, BaseUserFunctionVariable) else item
+        for item in args
+    ]
+    try:
+        tensors: list[Any] = []
+        skeleton = skeleton_of((args, kwargs), tensors, exact=True)
+        action = partial(graph_markers.call_method, partial(method.fn, method.obj.value))
+        _add_marker(tx, action, skeleton, tensors)
+    except Exception as error:
+        graph_markers.report_failure(error)
+
+
+def _add_marker(tx: Any, action: Callable[[Any], None], skeleton: Any, tensors: list[Any]) -> None:
+    graph = _graph(tx)
+    number = graph_markers.add(Marker(action, skeleton, is_first=graph.token is None))
+    arguments = (graph.token, [detached(tx, tensor) for tensor in tensors], number)
+    graph.token = tx.output.create_proxy("call_function", graph_markers.operator(), arguments, {})
+    with tx.fake_mode:
+        graph.token.node.meta["example_value"] = graph_markers.new_token()
     warn_once(
         "compiled",
         "Recording inside torch.compile. Kernels are not fused across modules, which can change "
         "rounding. LAYERDIFF_COMPILED=0 leaves compiled graphs as they are.",
     )
-    return True
 
 
 def _hides_state(call: Any) -> bool:
@@ -96,8 +133,8 @@ def _hides_state(call: Any) -> bool:
     return any(value is OPAQUE for value in (*args, *kwargs.values()))
 
 
-def _is_wanted(output: Any, module: Module) -> bool:
-    if output.export or torch.compiler.is_exporting() or not compiled.may_record(module):
+def _can_mark(output: Any) -> bool:
+    if output.export or torch.compiler.is_exporting():
         return False
     if obstacle := _obstacle(output):
         report_unseen(f"Layers {obstacle[0]} are not recorded.", obstacle[1])
@@ -132,49 +169,3 @@ def _obstacle(output: Any) -> tuple[str, str] | None:
     ):
         return "inside a compiled checkpoint, cond, vmap or the like", EAGER
     return None
-
-
-def _skeleton(value: Any, tensors: list[Any], depth: int) -> object:
-    """A traced value as plain containers, with a hole for each tensor that goes into `tensors`."""
-    if isinstance(value, variables.LazyVariableTracker):
-        # Looking at a value makes dynamo guard on it, so only look where tensors can be.
-        if not value.is_realized():
-            kind = value.peek_type()
-            if not issubclass(kind, torch.Tensor | tuple | list):
-                return None if kind in (type(None), bool, int, float, str) else OPAQUE
-        value = value.realize()
-    if isinstance(value, variables.TensorVariable):
-        if not _is_plain(value.as_proxy().node.meta["example_value"]):
-            report_unseen("Tensor subclasses inside torch.compile are not recorded.", EAGER)
-            return None
-        tensors.append(value)
-        return Hole(len(tensors) - 1)
-    # A subclass of dict or tuple, such as Hugging Face's outputs, keeps its items one level down.
-    for inner in ("_base_vt", "_dict_vt", "_tuple_vt"):
-        if getattr(value, inner, None) is not None:
-            value = getattr(value, inner)
-    if isinstance(value, variables.BaseListVariable):
-        value = value.items
-    elif isinstance(value, variables.ConstDictVariable):
-        items = ((key.vt, item) for key, item in value.items.items())
-        value = {key.as_python_constant(): item for key, item in items if key.is_python_constant()}
-    if depth and isinstance(value, list | tuple):
-        return tuple(_skeleton(item, tensors, depth - 1) for item in value)
-    if depth and isinstance(value, dict):
-        return {key: _skeleton(item, tensors, depth - 1) for key, item in value.items()}
-    if isinstance(value, variables.ConstantVariable):
-        return value.value
-    return None if value is None or isinstance(value, variables.SymNodeVariable) else OPAQUE
-
-
-def _is_plain(example: torch.Tensor) -> bool:
-    return (
-        isinstance(example, torch._subclasses.FakeTensor)
-        and example.layout is torch.strided
-        and not example.is_nested
-    )
-
-
-def _detached(tx: Any, tensor: Any) -> Any:
-    """The marker has no backward formula, and must add none to the model's."""
-    return (tensor.call_method(tx, "detach", [], {}) if tensor.requires_grad else tensor).as_proxy()

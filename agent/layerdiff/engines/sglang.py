@@ -1,6 +1,7 @@
 """SGLang: its worker is handed the requests, and calls the model's `forward` directly."""
 
 import functools
+import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from layerdiff.engines.packed import (
     feed_without_requests,
     unknown,
 )
-from layerdiff.engines.watching import Engine, Watching
+from layerdiff.engines.watching import Engine, Watching, comes_from
 
 if TYPE_CHECKING:
     from layerdiff.capture.models import Model
@@ -38,9 +39,10 @@ class SglangAdapter(Adapter):
     name = "SGLang"
 
     def __init__(self) -> None:
-        self._engine = Engine(self.name, "sglang", "1.0", "most or all of its rows go unrecorded")
+        self._engine = Engine(self.name, "sglang", "1.0", "fewer tokens can be compared")
         self._progress = Progress()
         self._histories = Histories()
+        self._has_worker = False
 
     def watch(self) -> None:
         self._engine.watch(
@@ -52,10 +54,19 @@ class SglangAdapter(Adapter):
         )
 
     def claims(self, module: Module) -> bool:
-        return any(cls.__module__.startswith("sglang.") for cls in type(module).__mro__)
+        if not comes_from("sglang", module):
+            return False
+        # With no engine running, one of SGLang's layers is a module like any other.
+        if not self._has_worker and "sglang.srt.managers.scheduler" in sys.modules:
+            self._engine.give_up("its worker was not found")
+        return self._has_worker and self._engine.understood
 
     def root_of(self, module: Module) -> Module | None:
         return module if module is self._progress.root else None
+
+    def records(self, module: Module) -> bool:
+        # Such a layer returns its MLP's output, and leaves the residual in the batch object.
+        return not hasattr(module, "ffn_boundary")
 
     def feed(
         self, model: "Model", module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -87,17 +98,19 @@ class SglangAdapter(Adapter):
             return []
         lengths = [1] * len(requests) if mode == "DECODE" else batch.extend_seq_lens_cpu
         return [
-            Span(None if is_probe else self._histories.of(request, _history), length)
+            Span(None, length)
+            if request.rid.startswith(HEALTH_CHECK)
+            else Span(self._histories.of(request, _history), length)
             for request, length in zip(requests, lengths, strict=False)  # lengths may be padded
-            for is_probe in [request.rid.startswith(HEALTH_CHECK)]
         ]
 
     def _created(self, *_: Any, **__: Any) -> Watching:
         compiled.keep_out()  # it captures its compiled graphs as CUDA graphs
+        self._has_worker = True
         yield
 
     def _running(self, worker: Any, batch: Any = None, *_: Any, **__: Any) -> Watching:
-        runner = worker.model_runner
+        runner, self._has_worker = worker.model_runner, True
         if runner.is_draft_worker:
             yield
             return

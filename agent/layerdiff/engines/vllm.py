@@ -12,7 +12,7 @@ from layerdiff.capture import compiled
 from layerdiff.capture.unseen import report_unseen
 from layerdiff.engines.adapter import Adapter, Continuation, Feed
 from layerdiff.engines.packed import History, PackedFeed, Span, feed_without_requests, unknown
-from layerdiff.engines.watching import Engine, Watching
+from layerdiff.engines.watching import Engine, Watching, comes_from
 
 if TYPE_CHECKING:
     from layerdiff.capture.models import Model
@@ -61,14 +61,16 @@ class VllmAdapter(Adapter):
 
     def claims(self, module: Module) -> bool:
         # While it loads a Hugging Face model, vLLM also calls stubs and meta copies of its parts.
-        return self._progress.loading or any(
-            cls.__module__.startswith("vllm.") for cls in type(module).__mro__
-        )
+        if self._progress.loading:
+            return True
+        # With no engine running, one of vLLM's layers is a module like any other.
+        in_engine = bool(self._runners) or hasattr(module, "compute_logits")
+        return in_engine and comes_from("vllm", module)
 
     def root_of(self, module: Module) -> Module | None:
         if self._progress.loading:
             return None
-        if not self._runners and hasattr(module, "compute_logits"):
+        if not self._runners:
             self._engine.give_up("its model runner was not found")
         if not self._engine.understood:
             return module if hasattr(module, "compute_logits") else None

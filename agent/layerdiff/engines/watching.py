@@ -15,6 +15,10 @@ Watching = Generator[None, Any, None]
 Watcher = Callable[..., Watching]
 
 
+def comes_from(package: str, value: object) -> bool:
+    return any(cls.__module__.partition(".")[0] == package for cls in type(value).__mro__)
+
+
 class Engine:
     """One installed engine, and whether its internals still look as its adapter expects."""
 

@@ -25,9 +25,13 @@ def read_recording(run: str, frames: Iterable[Frame], root: str | None) -> Recor
     """Only tokens are kept of each frame, so a run of any size fits."""
     chunks: dict[str, list[Chunk]] = defaultdict(list)
     sources: dict[str, set[str]] = defaultdict(set)
+    seen: set[int] = set()
     for frame in frames:
         for recorded in frame.passes:
-            if recorded.root:
+            # A separate call for the logits, or a backward pass, repeats its step's tokens.
+            fed = (frame.stream.id, recorded.root, recorded.step, recorded.tokens["name"].tobytes())
+            if recorded.root and hash(fed) not in seen:
+                seen.add(hash(fed))
                 chunks[recorded.root] += chunks_of(frame.stream.id, recorded)
         for event in frame.events:
             if isinstance(event, ModelDescription) and event.source:
