@@ -73,9 +73,7 @@ def smallest(options: argparse.Namespace, folder: Path) -> None:
                     size *= 2
                 found.setdefault((kind, dtype), []).append(size)
     for (kind, dtype), sizes in found.items():
-        print(
-            f"| {kind} | {dtype} | {median_high(sizes) * 100:g}% | {max(sizes) * 100:g}% |"
-        )
+        print(f"| {kind} | {dtype} | {median_high(sizes) * 100:g}% | {max(sizes) * 100:g}% |")
 
 
 def main(arguments: list[str] | None = None) -> None:

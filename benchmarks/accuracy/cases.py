@@ -87,7 +87,7 @@ def faulty_pairs(subject: str, seed: int, count: int) -> list[tuple[Run, Run]]:
             size = math.exp(rng.uniform(math.log(LEAST_SIZE[dtype]), math.log(largest)))
             faults.append(Planted(kind, rng.choice(KINDS[kind].targets(model)), size))
         order = [name for name, _ in model.named_modules()]
-        if len(faults) == 2 and order.index(faults[0].module) > order.index(faults[1].module):
+        if len(faults) == 2 and order.index(faults[0].module) >= order.index(faults[1].module):
             faults = faults[:1]  # behind a total loss, nothing can be told from it
         candidate = Run(subject, text, dtype, rng.choice(["sdpa", "eager"]), faults=tuple(faults))
         pairs.append((Run(subject, text), candidate))

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 LINEAR = r"^(Linear|Conv1D)$"
 NORM = r"Norm$"
 ACTIVATION = r"Activation$|^ReLU$"
-BLOCK = r"(DecoderLayer|Block|BertLayer|NeoXLayer|RobertaLayer|v2Layer|MLP)$"
+BLOCK = r"(DecoderLayer|Block|BertLayer|RobertaLayer|v2Layer|MLP)$"
 ATTENTION = r"Attention$"
 
 
@@ -58,11 +58,18 @@ def _offset(out, size):
     return out + size * _row_size(out).median() * direction
 
 
-def _one_row(out, size):
-    if out.shape[1] > 9:
-        out = out.clone()
-        out[:, 9] = _noise(out[:, 9], 1.0)
-    return out
+def _one_row(module, size):
+    seen = 0
+
+    def tenth_row(out, size):
+        nonlocal seen
+        row, seen = 9 - seen, seen + out.shape[1]
+        if 0 <= row < out.shape[1]:
+            out = out.clone()
+            out[:, row] = _noise(out[:, row], 1.0)
+        return out
+
+    on_output(tenth_row)(module, size)
 
 
 def _late_rows(out, size):
@@ -111,7 +118,7 @@ KINDS = {
     ),
     "quantized_weight": Kind(LINEAR, _quantize),
     "block_gain": Kind(BLOCK, on_output(lambda out, size: out * (1 + size))),
-    "one_row": Kind(LINEAR, on_output(_one_row)),
+    "one_row": Kind(LINEAR, _one_row),
     "zeros": Kind(LINEAR, on_output(lambda out, size: out * 0)),
     "shifted": Kind(f"{LINEAR}|MLP$", on_output(lambda out, size: out.roll(1, -1))),
     "overflow": Kind(LINEAR, on_output(_overflow)),

@@ -28,7 +28,6 @@ SUBJECTS = {
     "bert": Subject("sentence-transformers/all-MiniLM-L12-v2", "encoder"),
     "t5": Subject("google-t5/t5-small", "seq2seq"),
     "dinov2": Subject("facebook/dinov2-small", "vision"),
-    "pythia": Subject("EleutherAI/pythia-160m", "decoder"),
     # No limit was set by looking at these.
     "gpt2-held-out": Subject("openai-community/gpt2", "decoder"),
     "roberta-held-out": Subject("FacebookAI/roberta-base", "encoder"),

@@ -1,7 +1,9 @@
 """Frames to bytes and back. docs/format.md describes the layout."""
 
+import io
 import struct
 import zlib
+from itertools import chain
 from typing import Annotated, Any
 
 import numpy as np
@@ -26,6 +28,7 @@ _ROW_PARTS = np.dtype([("measures", "V176"), ("counts", "V24")])
 
 # Over all passes. They share layouts, so a small frame could otherwise ask for endless work.
 _FRAME_ENTRIES = 50_000_000
+_ROWS_AT_ONCE = 2048
 
 _Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 
@@ -89,12 +92,21 @@ def encode_frame(frame: Frame) -> bytes:
         events=frame.events,
     )
     head = zlib.compress(header.model_dump_json().encode(), 1)
-    sections = [head, *layouts, counts, *(part["measures"].tobytes() for part in parts), *arrays]
-    checksum = 0
-    for section in sections:
+    # A few rows at a time, so that a large frame's rows are in memory twice and not three times.
+    measures = (
+        part["measures"][start : start + _ROWS_AT_ONCE].tobytes()
+        for part in parts
+        for start in range(0, len(part), _ROWS_AT_ONCE)
+    )
+    out, checksum = io.BytesIO(), 0
+    out.seek(_PREFIX.size)
+    for section in chain([head, *layouts, counts], measures, arrays):
         checksum = zlib.crc32(section, checksum)
-    body_size = sum(map(len, sections)) - len(head)
-    return b"".join([_PREFIX.pack(MAGIC, VERSION, checksum, len(head), body_size), *sections])
+        out.write(section)
+    body_size = out.tell() - _PREFIX.size - len(head)
+    out.seek(0)
+    out.write(_PREFIX.pack(MAGIC, VERSION, checksum, len(head), body_size))
+    return out.getvalue()
 
 
 def decode_frame(data: bytes) -> Frame:

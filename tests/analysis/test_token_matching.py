@@ -188,3 +188,25 @@ def test_bare_dumps_match_by_name_and_context(record):
     (culprit,) = compare(baseline, record(lambda: work(2, "b"))).culprits
     assert culprit.module == "mlp_out"
     assert "layer_id=2" in culprit.explanation
+
+
+def test_an_encoder_called_by_hand_keeps_its_place_in_the_model(record):
+    model, target = tiny.t5(), tiny.ids(5, seed=3)
+    baseline = record(lambda: model(TOKENS, decoder_input_ids=target))
+    by_hand = record(lambda: model(encoder_outputs=model.encoder(TOKENS), decoder_input_ids=target))
+    report = compare(baseline, by_hand)
+    assert (report.verdict, report.coverage.tokens_compared) == ("identical", 25)
+
+
+@pytest.mark.parametrize("generates", [False, True])
+def test_text_tokens_inherit_an_images_error(record, generates):
+    model, inputs = tiny.llava()
+
+    def work():
+        model.generate(**inputs, max_new_tokens=3, do_sample=False) if generates else model(
+            **inputs
+        )
+
+    baseline = record(work)
+    tiny.alter(model, "model.multi_modal_projector.linear_2", lambda out: out * 1.05)
+    assert blamed(compare(baseline, record(work))) == ["model.multi_modal_projector.linear_2"]

@@ -68,3 +68,13 @@ def alter(model, path, change):
         return (change(out[0]), *out[1:]) if isinstance(out, tuple) else change(out)
 
     model.get_submodule(path).register_forward_hook(hook)
+
+
+def llava():
+    """Returns the model and its inputs: 16 image tokens, then text."""
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+    vision = hf.CLIPVisionConfig(**sizes, num_attention_heads=4, image_size=32, patch_size=8)
+    config = hf.LlavaConfig(vision_config=vision, text_config=llama().config, image_token_index=299)
+    model = _built(hf.LlavaForConditionalGeneration, config)
+    tokens = torch.cat([ids(3), torch.full((1, 16), 299), ids(9, seed=2) % 298 + 1], dim=1)
+    return model, {"input_ids": tokens, "pixel_values": torch.randn(1, 3, 32, 32)}

@@ -1,5 +1,6 @@
 """The root models of this process, and which of their modules are recorded."""
 
+import gc
 import sys
 import weakref
 from collections import Counter
@@ -159,7 +160,21 @@ def outermost_owner(module: Module) -> Module:
             if isinstance(caller, Module) and any(part is module for part in _parts(caller)):
                 module = caller
         frame = frame.f_back
+    if type(module).__name__.endswith(("Stack", "Encoder")) and hasattr(module, "config"):
+        module = _encoder_decoder_around(module)
     return getattr(module, "_orig_mod", module)
+
+
+def _encoder_decoder_around(encoder: Module) -> Module:
+    """A hand-written decoding loop calls the encoder first. Modules do not know their parents."""
+    found = [
+        model
+        for model in gc.get_objects()
+        if issubclass(type(model), Module)
+        and getattr(vars(model).get("config"), "is_encoder_decoder", False)
+        and any(part is encoder for part in _parts(model))
+    ]
+    return max(found, key=lambda model: len(_parts(model)), default=encoder)
 
 
 def start_numbering_again() -> None:

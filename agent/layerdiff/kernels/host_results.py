@@ -68,19 +68,19 @@ class HostResults(Reservations):
         first, elements = self._rows, tensor.numel()
         if not 0 <= start < stop <= width or elements % width:
             return -1
-        place = first, elements // width
+        count = elements // width
         if elements < _LARGE:
             copies, places = self._copies[tensor.dtype, width, start, stop]
             copies.append(_copy_bytes(tensor.data_ptr(), tensor.nbytes))  # cheaper than a clone
-            places.append(place)
+            places.append((first, count))
             self._copied += elements
         else:
             with isolated():
                 words = _reduce(host_ops.summarize, _alias(tensor, width)[:, start:stop])
-            self._row_parts.append((Places([place]), words))
+            self._row_parts.append((Places([(first, count)]), words))
             if stop - start == width:
                 self._by_last_row[_last_row(tensor, width)] = first, words
-        self._rows += place[1]
+        self._rows = first + count
         if self._copied > _PIECE:
             self.reduce_copies()
         return first

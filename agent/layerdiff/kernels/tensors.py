@@ -60,8 +60,8 @@ def is_simple(tensor: Tensor) -> bool:
             and tensor.dtype in DTYPE_CODES
             and tensor.is_contiguous()
             and not (tensor.is_nested or tensor.is_neg())
-            # An empty, meta or freed tensor has no address beyond its offset.
-            and tensor.data_ptr() > 8 * tensor.storage_offset()
+            # An empty, meta or freed tensor has its offset for an address. Real ones lie higher.
+            and ((address := tensor.data_ptr()) > 1 << 40 or address > 8 * tensor.storage_offset())
         )
     except RuntimeError:
         return False

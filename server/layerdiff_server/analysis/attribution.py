@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from layerdiff_core.rows import BUCKETS, Rows
 from layerdiff_server.analysis.blocks import Flags, Floats, joined_buckets, places_of
+from layerdiff_server.analysis.conditioning import allow_for_conditioning
 from layerdiff_server.analysis.evidence import Evidence, Mark
 from layerdiff_server.analysis.gather import Gathered
 from layerdiff_server.analysis.graph import Node
@@ -86,6 +87,7 @@ class Attribution:
                         not node.site.main or node.site.width == other.width
                     ):
                         marks[rerouted[chooser]] |= int(Mark.EXCUSED)
+            allow_for_conditioning(evidence, node, measured)
             if remainder := self._sums.remainder(node, measured, candidate, baseline):
                 is_sum = np.isfinite(remainder[0])
                 evidence.own[at, is_sum] = remainder[0][is_sum]

@@ -33,6 +33,7 @@ class Mark(IntFlag):
     SUM = 4  # `own` is the exact remainder of a sum
     INTEGERS_DIFFER = 8  # the module was handed other integers, such as positions
     REPLICAS_DIFFER = 16
+    SHARP = 32  # attention scores are so large that the floor was raised several times
 
 
 @dataclass(eq=False)

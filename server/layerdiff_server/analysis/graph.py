@@ -22,6 +22,7 @@ _HIDDEN_BEFORE_DUMP = 9
 
 # Classes whose output row depends on the same input row alone. Any other may mix rows.
 _LINEAR = re.compile(r"Linear|^Conv1D$|Embedding$|Dropout|Identity|LMHead|Scale$")
+_ACTIVATION = re.compile(r"Activation$|[a-zA-Z]LU6?$|Tanh$|Sigmoid$|Swish$|Mish$")
 _ROW_WISE = re.compile(
     r"(?<!batch)(?<!group)(?<!instance)norm|embed|activation|[a-z]lu|tanh|sigmoid|mlp|feedforward"
     r"|expert|router|moe|logits",
@@ -43,12 +44,14 @@ class Node:
     is_router: bool
 
     @cached_property
-    def nature(self) -> Literal["linear", "row_wise", "mixing"]:
+    def nature(self) -> Literal["linear", "activation", "row_wise", "mixing"]:
         """How far its owner's code can amplify error."""
         if self.owner is None or self.hidden:
             return "mixing"
         if _LINEAR.search(self.owner.cls):
             return "linear"
+        if _ACTIVATION.search(self.owner.cls) and not self.owner.children:
+            return "activation"
         return "row_wise" if _ROW_WISE.search(self.owner.cls) else "mixing"
 
     @property
@@ -80,6 +83,9 @@ def build_graph(
             # With an input unknown, all that the caller could read stands in for it.
             known = call.inputs and all(s in matches for s in call.inputs if s.is_float)
             given[call], made[call] = [] if known else readable(call.parent), []
+            if call.children and (call.parent is None or call.parent.parent is None):
+                # A tower that ran earlier hands over features that belong to no token.
+                given[call] += [n for n in made[None] if n.site.main][-1:]
         return given[call] + made[call][-_RECENT:]
 
     nodes = []

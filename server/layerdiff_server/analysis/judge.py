@@ -24,6 +24,7 @@ class Limits:
 SUM = Limits(2.0, 4.0, 1.0)
 LIMITS = {
     "linear": Limits(3.2, 9.0, 1.8),
+    "activation": Limits(2.8, 9.0, 1.8),
     "row_wise": Limits(3.8, 20.0, 1.8),
     "mixing": Limits(3.8, 12.0, 2.5),
 }
@@ -151,6 +152,8 @@ class Judge:
             finite_median(evidence.log_ratio[s.site.id]) for s in node.sources if s.site.is_float
         )
         inherited = finite_median(evidence.inherited[at][judged]) or 0.0
+        if in_wake and node.mixes_rows:
+            inherited = float(evidence.inherited[at][judged].max())
         limit = max(
             2.5 * floor,
             4 * spread,

@@ -2,14 +2,26 @@
 #include "binding.h"
 
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 PyObject *results_type;
+
+/* A long prefill would take ten thousand page faults. NumPy does the same for its large arrays. */
+static void ask_for_huge_pages(char *start, size_t size) {
+#ifdef MADV_HUGEPAGE
+    if (size < 4 << 20) return;
+    size_t before = (uintptr_t)start % (size_t)sysconf(_SC_PAGESIZE);
+    madvise(start - before, size + before, MADV_HUGEPAGE);
+#endif
+}
 
 static bool resize(Table *table, Py_ssize_t capacity) {
     if (!table->bytes && !(table->bytes = PyByteArray_FromStringAndSize(NULL, 0))) return false;
     if (capacity > PY_SSIZE_T_MAX / table->item_size) return PyErr_NoMemory(), false;
     if (PyByteArray_Resize(table->bytes, capacity * table->item_size) < 0) return false;
     table->items = PyByteArray_AsString(table->bytes), table->capacity = capacity;
+    ask_for_huge_pages(table->items, capacity * table->item_size);
     return true;
 }
 
