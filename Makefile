@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+VLLM ?= 0.32.0
+VLLM_VENV = .venv-vllm-$(VLLM)
 
 .PHONY: demo test test-slow test-engines lint benchmark
 
@@ -14,6 +16,9 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -m 'slow and not engines'
 
+test-engines: $(VENV)/.dev $(VLLM_VENV)/.installed
+	VLLM_VENVS=$(abspath $(VLLM_VENV)) $(BIN)/pytest -m engines tests/engines
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -22,7 +27,12 @@ lint: $(VENV)/.dev
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ONLY)
 
-$(VENV)/.demo $(VENV)/.dev: pyproject.toml constraints.txt $(wildcard agent/layerdiff/kernels/*.[ch])
+$(VENV)/.demo $(VENV)/.dev: pyproject.toml constraints.txt $(wildcard agent/layerdiff/kernels/csrc/*.[ch])
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[$(subst .,,$(@F))]'
+	touch $@
+
+$(VLLM_VENV)/.installed: pyproject.toml tests/engines/install-vllm
+	tests/engines/install-vllm $(VLLM_VENV) $(VLLM)
+	$(VLLM_VENV)/bin/pip install --quiet --no-deps -e .
 	touch $@

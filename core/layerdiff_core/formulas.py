@@ -17,7 +17,8 @@ def cosine(rel_l2: ArrayLike, norm_ratio: ArrayLike) -> Floats:
 
 def angle_deg(rel_l2: ArrayLike, norm_ratio: ArrayLike) -> Floats:
     # arccos of the cosine would lose small angles.
-    return np.degrees(2 * np.arcsin(np.sqrt(_half_angle_sine_squared(rel_l2, norm_ratio))))
+    half_angle = np.arcsin(np.sqrt(_half_angle_sine_squared(rel_l2, norm_ratio)))
+    return np.asarray(np.degrees(2 * half_angle))
 
 
 def _half_angle_sine_squared(rel_l2: ArrayLike, norm_ratio: ArrayLike) -> Floats:

@@ -9,7 +9,7 @@ BUCKETS = 31  # prime, so that no head size or tile size lines up with it
 BANDS = 8
 TOP_K = 32
 
-# Finite values this large are masks such as finfo.min. Below it, a row's sum of squares fits float32.
+# Finite values this large are masks, like finfo.min. Below it, a row's sum of squares fits float32.
 MASK_MAGNITUDE = 2.0**50
 FLOAT16_MASK = -65504.0
 
@@ -45,7 +45,7 @@ def column_keys(width: int) -> NDArray[np.int32]:
     keys = (np.arange(width, dtype=np.uint32) + np.uint32(1)) * np.uint32(0x9E3779B1)
     keys = (keys ^ (keys >> np.uint32(15))) * np.uint32(0x85EBCA6B)
     keys ^= keys >> np.uint32(13)
-    return (keys | np.uint32(1)).view(np.int32)
+    return np.asarray(keys | np.uint32(1)).view(np.int32)
 
 
 def summarize(matrix: NDArray[Any]) -> Rows:

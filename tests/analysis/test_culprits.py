@@ -113,16 +113,35 @@ def test_wrong_positions_are_blamed_on_their_maker(record):
     assert blamed(compare(baseline, record(lambda: model(TOKENS)))) == ["model"]
 
 
-def test_a_fault_in_every_layer_is_one_finding(record):
+@pytest.mark.parametrize("layers", [1, 3])
+def test_a_fault_in_every_layer_is_one_finding_and_a_lone_one_stays_alone(record, layers):
+    model = tiny.llama()
+    baseline = record(serve(model))
+    planted = [f"model.layers.{n}.self_attn.k_proj" for n in range(layers)]
+    for path in planted:
+        tiny.alter(model, path, lambda out: out.bfloat16().float())
+    report = compare(baseline, record(serve(model)))
+    assert blamed(report) == planted
+    title = "model.layers.*.self_attn.k_proj (3 layers)" if layers == 3 else planted[0]
+    assert [finding.title for finding in report.findings] == [title]
+
+
+def test_later_layers_that_hide_in_the_first_ones_error_are_not_cleared(record):
     model = tiny.llama()
     baseline = record(serve(model))
     for layer in model.model.layers:
         layer.mlp.act_fn.forward = torch.nn.functional.gelu
-    report = compare(baseline, record(serve(model)))
-    assert blamed(report) == [f"model.layers.{n}.mlp.act_fn" for n in range(3)]
-    assert [finding.title for finding in report.findings] == [
-        "model.layers.*.mlp.act_fn (3 layers)"
-    ]
+    (culprit,) = compare(baseline, record(serve(model))).culprits
+    assert (culprit.module, culprit.signs[-1]) == ("model.layers.0.mlp.act_fn", "may_repeat")
+
+
+def test_zeros_are_named_behind_any_error(record):
+    model = tiny.llama()
+    baseline = record(serve(model))
+    planted = ["model.layers.0.mlp.down_proj", "model.layers.2.self_attn.v_proj"]
+    tiny.alter(model, planted[0], lambda out: out.roll(1, -1) * 5)
+    tiny.alter(model, planted[1], torch.zeros_like)
+    assert blamed(compare(baseline, record(serve(model)))) == planted
 
 
 def quantized(model):

@@ -38,7 +38,7 @@ def can_record() -> bool:
     """Whether a pass that begins now computes real values."""
     modes = torch._C._TorchDispatchModeKey
     return not (
-        torch.jit.is_tracing()
+        torch._C._get_tracing_state()
         or torch.compiler.is_compiling()
         or torch._C._get_dispatch_mode(modes.FAKE)
         or torch._C._get_dispatch_mode(modes.PROXY)
@@ -63,7 +63,8 @@ def _join_dynamo() -> None:
         graph_tracing.install()
     except Exception as error:
         _report_when_compiling(error)
-    if torch._dynamo.utils.counters.get("stats", {}).get("unique_graphs"):
+    counters = torch._dynamo.utils.counters
+    if "stats" in counters and counters["stats"]["unique_graphs"]:
         report_unseen(
             "Layers in graphs that were compiled before layerdiff attached are not recorded.",
             "Attach first, or call torch.compiler.reset() after attaching.",

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import variables
+from torch._dynamo.variables.tensor import SymNodeVariable
 
 from layerdiff.capture.graph_markers import EAGER, OPAQUE, Hole
 from layerdiff.capture.unseen import report_unseen
@@ -42,11 +43,11 @@ def skeleton_of(value: Any, tensors: list[Any], exact: bool = False, depth: int 
         return tuple(skeleton_of(item, tensors, exact, depth - 1) for item in value)
     if depth and isinstance(value, dict):
         return {key: skeleton_of(item, tensors, exact, depth - 1) for key, item in value.items()}
-    if exact and isinstance(value, variables.SymNodeVariable):
+    if exact and isinstance(value, SymNodeVariable):
         return value.evaluate_expr()
     if isinstance(value, variables.ConstantVariable):
         return value.value
-    return None if value is None or isinstance(value, variables.SymNodeVariable) else OPAQUE
+    return None if value is None or isinstance(value, SymNodeVariable) else OPAQUE
 
 
 def _is_plain(example: torch.Tensor) -> bool:

@@ -51,5 +51,5 @@ class FreeBenchmark:
             ops=[f"*{choice.bare_operator(name)}*" for name in operators] or "*",
             log=config.dump_path and config.dump_path / LOG_NAME,
         )
-        check.announce = True
+        check._announces = True
         return check

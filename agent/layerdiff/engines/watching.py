@@ -43,7 +43,7 @@ class Engine:
                 f"Use {self.name} {self._tested}, or upgrade layerdiff.",
             )
 
-    def watch(self, module: str, cls: str, **watchers: Watcher) -> None:
+    def watch(self, module: str, cls: str, /, **watchers: Watcher) -> None:
         """Watch methods of a class, by name, from when its module is imported."""
 
         def attach() -> None:

@@ -11,6 +11,7 @@ from layerdiff_server.analysis.graph import Node
 from layerdiff_server.analysis.judge import Fault, Judge
 from layerdiff_server.analysis.limits import UserLimits, Yardstick, finite_median
 from layerdiff_server.analysis.names import role
+from layerdiff_server.analysis.repeats import is_topped_up, suspects
 from layerdiff_server.analysis.sites import CallInfo
 from layerdiff_server.analysis.weights import WeightPair
 
@@ -21,9 +22,10 @@ class Charge:
 
     call: CallInfo
     fault: Fault
-    cause: str = "gain"  # or "weights", "limit", "integers", "unreduced"
+    cause: str = "gain"  # or "weights", "limit", "integers", "unreduced", "repeat"
     weights: list[WeightPair] = field(default_factory=list)
     limit: float | None = None
+    may_repeat: bool = False  # later layers can be neither charged nor cleared
 
 
 @dataclass(eq=False)
@@ -42,12 +44,14 @@ def assign_blame(
             changed.setdefault(pair.module, []).append(pair)
     charges: dict[str, Charge] = {}
     bad_inputs = []
+    weighed: dict[Node, Fault] = {}
     disturbed = False
     for node in alignment.nodes:
         noise = yardstick.at(node) if yardstick else None
         fault = judge.weigh(node, disturbed, noise)
         if fault is None:
             continue
+        weighed[node] = fault
         if node.owner is None:
             if fault.strength > 1:
                 bad_inputs.append(fault)
@@ -60,17 +64,38 @@ def assign_blame(
             charge = _by_limit(alignment, fault, node.owner, charge, limit)
         if charge:
             charges.setdefault(charge.call.label, charge)
+    _add_repeats(alignment, charges, weighed, limits)
     last = next((node for node in reversed(alignment.nodes) if node.site.main), None)
     if last and last.match.placement == "partial" and not charges:
         maker = _unreduced(alignment, last)
         everywhere = ~np.isnan(alignment.evidence.error[last.site.id])
         fault = Fault(last, everywhere, everywhere, np.zeros(len(everywhere), np.float32), np.inf)
         charges[maker.label] = Charge(maker, fault, "unreduced")
-    return Blame(_before_training_spreads_it(alignment, list(charges.values())), bad_inputs)
+    order = {node: number for number, node in enumerate(alignment.nodes)}
+    ordered = sorted(charges.values(), key=lambda charge: order[charge.fault.node])
+    return Blame(_before_training_spreads_it(alignment, ordered), bad_inputs)
+
+
+def _add_repeats(
+    alignment: Alignment, charges: dict[str, Charge], weighed: dict[Node, Fault], limits: UserLimits
+) -> None:
+    firsts = {role(label): charge for label, charge in reversed(charges.items())}
+    for first in firsts.values():
+        if first.cause != "gain" or first.weights:
+            continue
+        later = suspects(first.fault, weighed, alignment.evidence)
+        repeats = bool(later) and is_topped_up(first.fault, later[0], alignment.evidence)
+        for fault in later:
+            owner = fault.node.owner
+            if owner and owner.label not in charges and limits.of(owner.module, owner.cls) is None:
+                if repeats:
+                    charges[owner.label] = Charge(owner, fault, "repeat")
+                else:
+                    first.may_repeat = True
 
 
 def _before_training_spreads_it(alignment: Alignment, charges: list[Charge]) -> list[Charge]:
-    """A forward fault spoils the backward pass, and either spoils every weight for the next step."""
+    """A forward fault spoils the backward pass, and either spoils the next step's weights."""
     backward = any(node.site.call.key.kind == "backward" for node in alignment.nodes)
     if not backward and not alignment.candidate.has_gradients:
         return charges

@@ -108,7 +108,13 @@ def _why_different_models(alignment: Alignment, weights: list[WeightPair]) -> st
     names, calls = alignment.names, candidate.table.calls.values()
     nothing_named = not any(names.counterparts(call) for call in calls if call.module)
     if nothing_named and _roots(baseline) != _roots(candidate):
-        return f"{_roots(baseline)} and {_roots(candidate)} have no module name in common (if they are one model, give a module map)"
+        return (
+            f"{_roots(baseline)} and {_roots(candidate)} have no module name in common "
+            "(if they are one model, give a module map)"
+        )
+    kinds = [_model_types(run) for run in (baseline, candidate)]
+    if all(kinds) and not kinds[0] & kinds[1] and not alignment.compared:
+        return f"one is {min(kinds[0])} and the other {min(kinds[1])}"
     if len(baseline.ranks) == len(candidate.ranks) == 1 and _mismatched_widths(alignment) > 0.5:
         expected = max(stream.world_size for stream in candidate.streams.values())
         if expected == 1:
@@ -146,6 +152,10 @@ def _mismatched_widths(alignment: Alignment) -> float:
         if call.outputs and other.outputs
     ]
     return sum(outcomes) / max(len(outcomes), 1)
+
+
+def _model_types(run: RunIndex) -> set[str]:
+    return {str(kind) for model in run.models.values() if (kind := model.config.get("model_type"))}
 
 
 def _roots(run: RunIndex) -> str:

@@ -12,6 +12,11 @@ from layerdiff_server.analysis.names import role
 from layerdiff_server.analysis.rounding import FLOAT32_STEP
 
 _LEAST_REPEATS = 3
+_INFERRED = (
+    "It inherits too much error to be judged alone, but the pattern across layers says that the "
+    "first layer's fault repeats here."
+)
+_MAY_REPEAT = "Later layers may have the same fault: they inherit too much error to tell."
 
 Sign = tuple[str, str]  # its name and its sentence
 
@@ -23,10 +28,12 @@ def culprit_of(charge: Charge, alignment: Alignment) -> Culprit:
     gain = finite_median(fault.gains[affected]) if charge.cause == "gain" else None
     rank = _rank(charge, alignment)
     signs = [
+        *([("inferred_repeat", _INFERRED)] if charge.cause == "repeat" else []),
         *_nature(charge, alignment),
         *_extent(charge, alignment),
         *([("one_rank", f"Only on rank {rank}.")] if rank is not None else []),
         *_weights(charge),
+        *([("may_repeat", _MAY_REPEAT)] if charge.may_repeat else []),
     ]
     sentences = [
         _headline(charge, error, gain),
@@ -69,8 +76,7 @@ def fold(culprits: list[Culprit]) -> list[Finding]:
                 Finding(
                     title=f"{role(culprit.module)} ({len(group)} layers)",
                     modules=[member.module for member in group],
-                    explanation=f"The fault repeats in layers {_layers(group)}. "
-                    f"In {culprit.module}: {culprit.explanation}",
+                    explanation=f"{_repetition(group)} In {culprit.module}: {culprit.explanation}",
                 )
             )
     return findings
@@ -78,6 +84,14 @@ def fold(culprits: list[Culprit]) -> list[Finding]:
 
 def percent(fraction: float) -> str:
     return f"{fraction:.0%}" if fraction >= 0.1 else f"{100 * fraction:.2g}%"
+
+
+def _repetition(group: list[Culprit]) -> str:
+    inferred = sum("inferred_repeat" in member.signs for member in group)
+    sentence = f"The fault repeats in layers {_layers(group)}"
+    if inferred:
+        return f"{sentence} (in {inferred} of them this is inferred from how the error builds up)."
+    return sentence + "."
 
 
 def _layers(group: list[Culprit]) -> str:

@@ -88,7 +88,16 @@ class Judge:
         strength = max(strength, outliers)
         if strength <= 1 and (scaled := self._scale_error(node, judged, in_wake, noise)) > strength:
             strength, affected = scaled, judged
+        if strength <= 1 and (zeros := judged & self._zeros_from_nothing(node))[judged].all():
+            strength, affected = np.inf, zeros
         return Fault(node, affected, judged, gains, strength)
+
+    def _zeros_from_nothing(self, node: Node) -> Flags:
+        """No error in its input, short of zeros, makes a product all zeros."""
+        sites = [node.site.id, *(source.site.id for source in node.sources)]
+        zero = np.isneginf(self.evidence.log_ratio[sites])
+        is_product = node.nature == "linear" and node.site.width >= 32 and len(sites) > 1
+        return np.asarray(zero[0] & ~zero[1:].any(axis=0) & is_product)
 
     def _explained(
         self, node: Node, is_sum: Flags, in_wake: bool, noise: MeasuredNoise | None
