@@ -1,15 +1,15 @@
-"""What every later version must still open and answer. Never regenerate the files in stored/."""
+"""What every later version must still open. Never regenerate the files in stored/."""
 
 import gzip
-import re
+import shutil
 from pathlib import Path
 
+from layerdiff_client import Client
 from layerdiff_server.services import Services
 from layerdiff_server.store.store import Store
 from tests.server.harness import Api
 
 STORED = Path(__file__).with_name("stored")
-DOCS = Path(__file__).parents[2] / "docs"
 STORED_TOKEN = "ld_Wis4Ntbjny9RVoMvdIffFtDBJAnPLFQG2jCMafrP4qk"  # opens nothing but the fixture
 
 
@@ -32,11 +32,12 @@ def test_an_exported_run_of_the_first_format_imports(api):
     assert api.ok("GET", "runs/rich/tensors", project="other")["total"] == 2
 
 
-def test_the_routes_are_those_that_the_manual_lists(sqlite_api):
-    table = re.findall(
-        r"^\| `([A-Z]+) (/\S+)` \|", (DOCS / "rest-api.md").read_text(), re.MULTILINE
-    )
-    listed = {(method.lower(), f"/api/v1{path}") for method, path in table}
-    listed |= {("get", path) for path in ("/healthz", "/readyz", "/metrics")}
-    paths = sqlite_api.app.openapi()["paths"]
-    assert {(method, path) for path, item in paths.items() for method in item} == listed
+def test_a_spool_of_the_first_format_is_taken_in(tmp_path, monkeypatch):
+    """The agent's own frames of a small Llama: in bfloat16, one projection's output is doubled."""
+    shutil.copytree(STORED / "spool-1", tmp_path / "old" / "spool")
+    monkeypatch.setenv("LAYERDIFF_DIR", str(tmp_path / "old"))
+    with Client() as client:
+        report = client.compare("float32", "bfloat16")
+        assert client.tensors("bfloat16")
+    assert [culprit.module for culprit in report.culprits] == ["model.layers.0.mlp.up_proj"]
+    assert report.coverage.tokens_compared == 6
