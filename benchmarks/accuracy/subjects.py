@@ -42,6 +42,7 @@ def load(subject: Subject, dtype: str) -> torch.nn.Module:
         "decoder": transformers.AutoModelForCausalLM,
         "seq2seq": transformers.AutoModelForSeq2SeqLM,
     }
+    torch.manual_seed(0)  # some checkpoints lack a layer, such as RoBERTa's pooler
     loader = loaders.get(subject.family, transformers.AutoModel)
     return loader.from_pretrained(subject.checkpoint, dtype=getattr(torch, dtype)).eval()
 

@@ -104,7 +104,8 @@ class Attribution:
         counts = known.sum(axis=1)
         ordered = np.sort(errors, axis=1)
         high = ordered[np.arange(len(errors)), counts * 3 // 4]
-        high[np.isinf(errors).any(axis=1)] = np.inf
+        peak = ordered[np.arange(len(errors)), np.maximum(counts - 1, 0)]
+        high = np.maximum(high, peak / 4)  # every row may attend to the one that is broken
         for node, unit in measured.units.items():
             if counts[unit]:
                 self._levels[node.site] = float(high[unit])

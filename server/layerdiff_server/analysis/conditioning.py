@@ -6,6 +6,9 @@ from layerdiff_server.analysis.evidence import Evidence, Mark
 from layerdiff_server.analysis.graph import Node
 from layerdiff_server.analysis.measure import Measured
 
+_USUAL_MATRIX_GAIN = 1.5  # which the limits for linear code already allow
+_MOST_CANCELLATION = 8
+_ATTENTION_STEPS = 2  # a kernel may round the scores, the weights and the result
 _USUAL_SCORE = 4.0  # rms(q) · rms(k) in models whose attention gains about 2
 _SCORE_POWER = 1.3
 # Attention that rounding takes far beyond this is a finding, whatever its excuse.
@@ -15,8 +18,17 @@ _HIGHEST_FLOOR = 0.04
 def allow_for_conditioning(evidence: Evidence, node: Node, measured: Measured) -> None:
     if node.nature == "activation":
         _allow_for_sparsity(evidence, node, measured)
-    elif node.mixes_rows and node.owner and node.owner.children:
+    elif node.nature == "linear" and node.matrix_norm:
+        _allow_for_cancellation(evidence, node, measured)
+    elif node.mixes_rows and _is_attention(node):
+        floor = evidence.floor[node.site.id]
+        np.maximum(floor, _ATTENTION_STEPS * node.step, out=floor)
         _allow_for_large_scores(evidence, node, measured)
+
+
+def _is_attention(node: Node) -> bool:
+    owner = node.owner
+    return owner is not None and "att" in (owner.cls + owner.module.rpartition(".")[2]).lower()
 
 
 def _allow_for_sparsity(evidence: Evidence, node: Node, measured: Measured) -> None:
@@ -28,11 +40,22 @@ def _allow_for_sparsity(evidence: Evidence, node: Node, measured: Measured) -> N
         evidence.inherited[node.site.id] *= np.sqrt(np.clip(np.nan_to_num(shrinkage), 1, 1e4))
 
 
+def _allow_for_cancellation(evidence: Evidence, node: Node, measured: Measured) -> None:
+    """A matrix scales noise by its average gain, though it may scale this signal by far less."""
+    squares = measured.distances.baseline
+    for source in [s for s in node.sources if s.site.is_float][:1]:
+        average = node.matrix_norm / sum(block.width for block in source.match.blocks) ** 0.5
+        with np.errstate(all="ignore"):
+            gain = average * np.sqrt(
+                squares[measured.units[source]] / squares[measured.units[node]]
+            )
+        allowance = np.clip(np.nan_to_num(gain / _USUAL_MATRIX_GAIN), 1, _MOST_CANCELLATION)
+        evidence.inherited[node.site.id] *= allowance
+        evidence.floor[node.site.id] *= allowance
+
+
 def _allow_for_large_scores(evidence: Evidence, node: Node, measured: Measured) -> None:
     """Softmax turns a score's absolute error, which grows with q and k, into a relative one."""
-    assert node.owner is not None
-    if "att" not in (node.owner.cls + node.owner.module.rpartition(".")[2]).lower():
-        return
     sizes = []
     for source in node.sources:
         unit = measured.units[source]

@@ -1,11 +1,13 @@
 """The dataflow graph, learned from the candidate: who made each tensor, and from what."""
 
+import math
 import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from layerdiff_core.events import Fingerprint
 from layerdiff_core.operator_classes import classify
 from layerdiff_server.analysis.matching import Match
 from layerdiff_server.analysis.names import Names
@@ -19,6 +21,7 @@ _RECENT = 16
 DECISION_WIDTH = 64
 # A dump, or an import with outputs only, hides about a block's worth of modules before it.
 _HIDDEN_BEFORE_DUMP = 9
+_PLAIN_DTYPES = ("float32", "float16", "bfloat16")
 
 # Classes whose output row depends on the same input row alone. Any other may mix rows.
 _LINEAR = re.compile(r"Linear|^Conv1D$|Embedding$|Dropout|Identity|LMHead|Scale$")
@@ -42,6 +45,7 @@ class Node:
     step_per_position: float  # angles such as rotary ones lose precision as positions grow
     hidden: int  # modules inside the owner that were not compared
     is_router: bool
+    matrix_norm: float  # of its owner's weight matrices, over all ranks; 0 if unknown
 
     @cached_property
     def nature(self) -> Literal["linear", "activation", "row_wise", "mixing"]:
@@ -116,6 +120,7 @@ def build_graph(
             step_per_position=FLOAT32_EPSILON,
             hidden=unseen,
             is_router=site.main and _is_router(site),
+            matrix_norm=weights.matrix_norm(call) if owner is call else 0.0,
         )
         if node.from_leaf and any(not s.is_float for s in call.inputs):
             table = weights.dtypes(call, vectors_only=True)
@@ -139,7 +144,7 @@ def _is_router(site: Site) -> bool:
 
 
 class _Weights:
-    """The dtypes of each module's own weights, on both sides."""
+    """Each module's own weights, on both sides."""
 
     def __init__(self, names: Names, baseline: RunIndex, candidate: RunIndex) -> None:
         self._names = names
@@ -152,18 +157,20 @@ class _Weights:
         for key in self._names.paths(call.key.root, call.module):
             found += self._baseline.get(key, ())
         # Quantized weights are a change to be found, not rounding to be allowed for.
-        plain = ("float32", "float16", "bfloat16")
-        return {
-            dtype for dtype, rank in found if dtype in plain and (rank == 1 or not vectors_only)
-        }
+        plain = (w for w in found if w.dtype in _PLAIN_DTYPES)
+        return {w.dtype for w in plain if len(w.shape) == 1 or not vectors_only}
+
+    def matrix_norm(self, call: CallInfo) -> float:
+        own = self._candidate.get((call.key.root, call.module), ())
+        return math.hypot(*(w.norm for w in own if len(w.shape) == 2 and w.dtype in _PLAIN_DTYPES))
 
 
-def _by_module(run: RunIndex) -> dict[tuple[str, str], list[tuple[str, int]]]:
-    weights: dict[tuple[str, str], list[tuple[str, int]]] = {}
+def _by_module(run: RunIndex) -> dict[tuple[str, str], list[Fingerprint]]:
+    weights: dict[tuple[str, str], list[Fingerprint]] = {}
     for model in run.models.values():
         for path, weight in model.weights.items():
             key = model.root, path.rpartition(".")[0]
-            weights.setdefault(key, []).append((weight.dtype, len(weight.shape)))
+            weights.setdefault(key, []).append(weight)
     return weights
 
 

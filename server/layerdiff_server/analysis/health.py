@@ -10,12 +10,10 @@ from layerdiff_core.codec import decode_frame
 from layerdiff_core.frame import Frame, FrameKey
 from layerdiff_core.records import UNMAPPED, Layout, Pass, TokenFlag
 from layerdiff_core.report import HealthFinding
+from layerdiff_server.analysis.headroom import LEAST_NOTABLE_PEAK, headroom_findings
 from layerdiff_server.analysis.sites import entries_and_exits
 from layerdiff_server.analysis.source import RunSource
 
-FLOAT16_MAX = 65504.0
-FLOAT8_MAX = {"float8_e4m3fnuz": 240.0, "float8_e4m3": 448.0, "float8_e5m2": 57344.0}
-_LEAST_HEADROOM = 4.0
 _MOST_OF_A_KIND = 5
 _LEAST_ZERO_WIDTH = 8  # a narrower row can be zero by chance
 
@@ -31,19 +29,12 @@ class _Makers:
     sources: list[list[int]]
 
 
-@dataclass
-class _Tally:
-    dtype: str
-    peak: float = 0.0
-    zero_passes: int = 0
-    first_zero_step: int = 0
-
-
 class HealthScan:
     def __init__(self) -> None:
         self.nonfinite: dict[str, HealthFinding] = {}
         self.nonfinite_in_thinned: set[str] = set()
-        self._tallies: dict[tuple[str, str], _Tally] = {}
+        self._zeros: dict[str, tuple[int, int]] = {}  # by module: the first step, and a count
+        self._peaks: dict[tuple[str, str], float] = {}  # by module and dtype
         self._layouts: WeakKeyDictionary[Layout, _Makers] = WeakKeyDictionary()
 
     def add(self, frame: Frame) -> None:
@@ -60,15 +51,14 @@ class HealthScan:
                 kind="all_zero",
                 severity="warning",
                 module=module,
-                step=tally.first_zero_step,
-                message=f"Its output is all zeros in {tally.zero_passes} of the passes, "
+                step=step,
+                message=f"Its output is all zeros in {passes} of the passes, "
                 "though its input is not.",
             )
-            for (module, _), tally in self._tallies.items()
-            if tally.zero_passes
+            for module, (step, passes) in self._zeros.items()
         ]
         found = list(self.nonfinite.values())[:_MOST_OF_A_KIND] + zero[:_MOST_OF_A_KIND]
-        return found + self._headroom()
+        return found + headroom_findings(self._peaks)
 
     def _add_pass(self, item: Pass, makers: _Makers, rank: int | None) -> None:
         rows, starts = item.rows, item.layout.row_starts
@@ -90,17 +80,12 @@ class HealthScan:
         blank = (peaks == 0) & ~odd & (highest(np.ones(len(rows))) > 0)
         for number in np.flatnonzero(blank[makers.tensors] & makers.checks_zero).tolist():
             if not blank[makers.sources[number]].any():
-                tally = self._tally(makers, number)
-                tally.first_zero_step = tally.first_zero_step if tally.zero_passes else item.step
-                tally.zero_passes += 1
+                step, passes = self._zeros.get(makers.modules[number], (item.step, 0))
+                self._zeros[makers.modules[number]] = step, passes + 1
         made = peaks[makers.tensors]
-        for number in np.flatnonzero(made > min(FLOAT8_MAX.values()) / _LEAST_HEADROOM).tolist():
-            tally = self._tally(makers, number)
-            tally.peak = max(tally.peak, float(made[number]))
-
-    def _tally(self, makers: _Makers, number: int) -> _Tally:
-        dtype = makers.dtypes[number]
-        return self._tallies.setdefault((makers.modules[number], dtype), _Tally(dtype))
+        for number in np.flatnonzero(made >= LEAST_NOTABLE_PEAK).tolist():
+            key = makers.modules[number], makers.dtypes[number]
+            self._peaks[key] = max(self._peaks.get(key, 0.0), float(made[number]))
 
     def _note_nonfinite(
         self,
@@ -138,49 +123,6 @@ class HealthScan:
                     f"{spec.rows} rows." + (" Its input already held some." if came_in else ""),
                 ),
             )
-
-    def _headroom(self) -> list[HealthFinding]:
-        found = []
-        ranked = sorted(self._tallies.items(), key=lambda entry: -entry[1].peak)
-        for (module, dtype), tally in ranked:
-            own = next((top for name, top in FLOAT8_MAX.items() if dtype.startswith(name)), None)
-            if own and tally.peak >= own:
-                message = f"Its {dtype} output reaches the limit of {own:g}: it may be clipped."
-                found.append(
-                    HealthFinding(
-                        kind="float8_headroom", severity="warning", module=module, message=message
-                    )
-                )
-            elif not own and tally.peak * _LEAST_HEADROOM > FLOAT16_MAX:
-                if tally.peak > FLOAT16_MAX:
-                    room = "which would overflow float16"
-                else:
-                    room = f"{FLOAT16_MAX / tally.peak:.1f} times short of float16's limit"
-                found.append(
-                    HealthFinding(
-                        kind="float16_headroom",
-                        severity="warning" if dtype == "float16" else "info",
-                        module=module,
-                        message=f"Its output reaches {tally.peak:.5g}, {room}.",
-                    )
-                )
-        over = [(key[0], t.peak) for key, t in ranked if t.peak > 448 and "float8" not in t.dtype]
-        found = [
-            f
-            for kind in ("float16_headroom", "float8_headroom")
-            for f in [f for f in found if f.kind == kind][:2]
-        ]
-        if over:
-            message = (
-                f"Its output reaches {over[0][1]:.5g}. It and {len(over) - 1} other modules exceed "
-                "448, so float8 (e4m3) needs a scale there."
-            )
-            found.append(
-                HealthFinding(
-                    kind="float8_headroom", severity="info", module=over[0][0], message=message
-                )
-            )
-        return found
 
 
 def health_findings(source: RunSource) -> list[HealthFinding]:

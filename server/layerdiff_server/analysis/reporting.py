@@ -8,7 +8,8 @@ from layerdiff_server.analysis.blame import Blame, assign_blame
 from layerdiff_server.analysis.coverage import coverage_of, why_incomparable, why_no_pass
 from layerdiff_server.analysis.differences import differences
 from layerdiff_server.analysis.evidence import Mark
-from layerdiff_server.analysis.explain import culprit_of, fold, percent
+from layerdiff_server.analysis.explain import culprit_of, percent
+from layerdiff_server.analysis.findings import fold
 from layerdiff_server.analysis.graph import Node
 from layerdiff_server.analysis.health import HealthScan
 from layerdiff_server.analysis.limits import UserLimits, Yardstick, finite_median

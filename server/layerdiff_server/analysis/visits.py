@@ -13,6 +13,7 @@ from layerdiff_server.analysis.run_index import PassRef, RunIndex
 
 # Casts move a condition by a few percent. Unrelated inputs are about 1.4 apart.
 CONDITION_TOLERANCE = 0.25
+_SURELY_SAME = 0.05
 _SPREAD = 0x9E3779B97F4A7C15
 
 
@@ -41,18 +42,19 @@ class Conditions:
         self._in_order = _centred(np.concatenate(sketches)) if sketches else np.zeros((0, 32))
         self._known = np.unique(self._in_order, axis=0)
 
-    def numbers(self, sketches: NDArray[np.float32]) -> list[int | None]:
-        return [self._nearest(sketch) for sketch in _centred(sketches)]
+    def nearest(self, sketches: NDArray[np.float32]) -> list[tuple[int | None, float]]:
+        """For each, a number and the relative distance to it."""
+        return [self._nearest(sketch) for sketch in _centred(sketches)] if len(sketches) else []
 
     def number_in_order(self, sample: int) -> int | None:
-        return self._nearest(self._in_order[sample]) if sample < len(self._in_order) else None
+        return self._nearest(self._in_order[sample])[0] if sample < len(self._in_order) else None
 
-    def _nearest(self, sketch: NDArray[np.float64]) -> int | None:
+    def _nearest(self, sketch: NDArray[np.float64]) -> tuple[int | None, float]:
         if not len(self._known):
-            return None
-        distances = np.linalg.norm(self._known - sketch, axis=1)
+            return None, np.inf
+        distances = np.linalg.norm(self._known - sketch, axis=1) / (np.linalg.norm(sketch) + 1e-30)
         best = int(distances.argmin())
-        return best if distances[best] <= CONDITION_TOLERANCE * np.linalg.norm(sketch) else None
+        return best if distances[best] <= CONDITION_TOLERANCE else None, float(distances[best])
 
 
 def _centred(sketches: NDArray[np.float32]) -> NDArray[np.float64]:
@@ -71,17 +73,26 @@ class Visits:
         self._ordinals: Counter[tuple[int, int, str]] = Counter()
         self._open: dict[tuple[str, str], tuple[int, dict[tuple[int, int], Visit]]] = {}
         self._samples = 0
+        self._nearest: dict[int | None, float] = {}  # by condition, of this run's samples
 
     def add(self, passes: list[PassRef]) -> list[Visit]:
         """Take in new passes and return the new visits."""
         _link_pipeline_stages(self._index, passes)
-        numbers = [
-            self._conditions.numbers(r.conditions) if len(r.conditions) else [] for r in passes
-        ]
+        numbers = self._numbers(passes)
         flat = [number for listed in numbers for number in listed]
         if flat and not self.by_name:
             self.paired_in_order = all(number is None for number in flat)
         return [v for r, n in zip(passes, numbers, strict=True) for v in self._visits(r, n)]
+
+    def _numbers(self, passes: list[PassRef]) -> list[list[int | None]]:
+        """Smooth images can be near by chance, so a sample yields to one that is far nearer."""
+        found = [self._conditions.nearest(ref.conditions) for ref in passes]
+        for number, distance in (pair for pairs in found for pair in pairs):
+            self._nearest[number] = min(distance, self._nearest.get(number, distance))
+        return [
+            [n if d <= max(_SURELY_SAME, 3 * self._nearest[n]) else None for n, d in pairs]
+            for pairs in found
+        ]
 
     def _visits(self, ref: PassRef, numbers: list[int | None]) -> Iterator[Visit]:
         step, in_step = self._open.get((ref.frame.stream, ref.root), (-1, {}))

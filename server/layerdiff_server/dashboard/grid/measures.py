@@ -10,13 +10,12 @@ from numpy.typing import NDArray
 
 from layerdiff_core import formulas
 from layerdiff_core.report import Precision
+from layerdiff_server.analysis.headroom import E4M3_MAX, FLOAT16_MAX
 from layerdiff_server.dashboard.grid.binning import Reader
 from layerdiff_server.dashboard.grid.sheet import Part
 from layerdiff_server.errors import InvalidError
 
 Array = NDArray[Any]
-FLOAT16_MAX = 65504.0
-FLOAT8_E4M3_MAX = 448.0
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ RUN = {
     "nonfinite": Measure("NaN and Inf", _plane("nonfinite"), scale="share"),
     "zeros": Measure("Zeros", _plane("zeros"), scale="share"),
     "float16": _headroom("float16 headroom", FLOAT16_MAX),
-    "float8": _headroom("float8 headroom", FLOAT8_E4M3_MAX),
+    "float8": _headroom("float8 headroom", E4M3_MAX),
 }
 GRADIENTS = {
     "norm": Measure("Gradient norm", _plane("norm")),
