@@ -28,8 +28,9 @@ SUBJECTS = {
     "bert": Subject("sentence-transformers/all-MiniLM-L12-v2", "encoder"),
     "t5": Subject("google-t5/t5-small", "seq2seq"),
     "dinov2": Subject("facebook/dinov2-small", "vision"),
+    "gpt2": Subject("openai-community/gpt2", "decoder"),
     # No limit was set by looking at these.
-    "gpt2-held-out": Subject("openai-community/gpt2", "decoder"),
+    "distilbert-held-out": Subject("distilbert/distilbert-base-uncased", "encoder"),
     "roberta-held-out": Subject("FacebookAI/roberta-base", "encoder"),
     "flan-held-out": Subject("google/flan-t5-small", "seq2seq"),
 }

@@ -1,12 +1,11 @@
 """Splitting each node's error, token by token, into what it was handed and what it made."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from layerdiff_core.rows import BUCKETS, Rows
 from layerdiff_server.analysis.blocks import Flags, Floats, joined_buckets, places_of
-from layerdiff_server.analysis.conditioning import allow_for_conditioning
-from layerdiff_server.analysis.evidence import Evidence, Mark
+from layerdiff_server.analysis.conditioning import Conditioning
+from layerdiff_server.analysis.evidence import Evidence, Mark, Matrix
 from layerdiff_server.analysis.gather import Gathered
 from layerdiff_server.analysis.graph import Node
 from layerdiff_server.analysis.measure import Measured
@@ -22,6 +21,7 @@ class Attribution:
 
     def __init__(self) -> None:
         self._sums = Sums()
+        self._conditioning = Conditioning()
         self._levels: dict[Site, float] = {}
         self._shifts: dict[tuple[Site, int], float] = {}
         # Σd, Σ‖d‖² and the count over a site's suspicious rows, to tell a constant offset.
@@ -50,7 +50,8 @@ class Attribution:
         evidence = Evidence.blank(sites, columns)
         distances = measured.distances
         errors = measured.worst_part.astype(np.float32)
-        handed = self._errors_to_hand_on(measured, errors)
+        self._note_levels(measured, errors)
+        self._conditioning.note_sizes(measured)
         rerouted = _rerouted(measured, errors, candidate, baseline)
         ids = [node.site.id for node in measured.units]
         units = list(measured.units.values())
@@ -63,9 +64,8 @@ class Attribution:
         for unit, node in enumerate(measured.makers):
             at = node.site.id
             sources = {measured.units[source]: source for source in node.sources}
-            floats = [u for u, source in sources.items() if not source.is_decision]
             evidence.own[at] = errors[unit]
-            evidence.inherited[at] = handed[floats].max(axis=0, initial=0)
+            evidence.inherited[at] = self._inherited(node, measured, errors)
             hidden = min(1 + 1.2 * node.hidden**0.5, 8)
             evidence.floor[at] = node.step * hidden + node.step_per_position * positions
             evidence.rank[at] = measured.rank[unit]
@@ -87,7 +87,7 @@ class Attribution:
                         not node.site.main or node.site.width == other.width
                     ):
                         marks[rerouted[chooser]] |= int(Mark.EXCUSED)
-            allow_for_conditioning(evidence, node, measured)
+            self._conditioning.allow(evidence, node, measured)
             if remainder := self._sums.remainder(node, measured, candidate, baseline):
                 is_sum = np.isfinite(remainder[0])
                 evidence.own[at, is_sum] = remainder[0][is_sum]
@@ -96,12 +96,16 @@ class Attribution:
         self._note_offsets(evidence, measured, candidate, baseline)
         return evidence
 
-    def _errors_to_hand_on(
-        self, measured: Measured, errors: NDArray[np.float32]
-    ) -> NDArray[np.float32]:
+    def _inherited(self, node: Node, measured: Measured, errors: Matrix) -> Matrix:
         """A source with no row for a token, such as an encoder's, hands on its usual error."""
-        known = ~np.isnan(errors)
-        counts = known.sum(axis=1)
+        sources = [source for source in node.sources if not source.is_decision]
+        handed = errors[[measured.units[source] for source in sources]]
+        levels = np.array([self._levels.get(source.site, 0) for source in sources], np.float32)
+        largest: Matrix = np.where(np.isnan(handed), levels[:, None], handed).max(axis=0, initial=0)
+        return largest
+
+    def _note_levels(self, measured: Measured, errors: Matrix) -> None:
+        counts = (~np.isnan(errors)).sum(axis=1)
         ordered = np.sort(errors, axis=1)
         high = ordered[np.arange(len(errors)), counts * 3 // 4]
         peak = ordered[np.arange(len(errors)), np.maximum(counts - 1, 0)]
@@ -109,8 +113,6 @@ class Attribution:
         for node, unit in measured.units.items():
             if counts[unit]:
                 self._levels[node.site] = float(high[unit])
-        levels = np.array([self._levels.get(node.site, 0) for node in measured.makers], np.float32)
-        return np.where(known, errors, levels[:, None])
 
     def _weigh_decision(
         self, evidence: Evidence, node: Node, candidate: Gathered, baseline: Gathered
@@ -169,7 +171,7 @@ class Attribution:
 
 
 def _rerouted(
-    measured: Measured, errors: NDArray[np.float32], candidate: Gathered, baseline: Gathered
+    measured: Measured, errors: Matrix, candidate: Gathered, baseline: Gathered
 ) -> dict[int, Flags]:
     """By unit, the tokens for which it shows that the two runs chose different experts."""
     rerouted = {}

@@ -1,34 +1,58 @@
 """Healthy code that amplifies error, by an amount that the baseline's magnitudes foretell."""
 
+import re
+
 import numpy as np
 
+from layerdiff_server.analysis.blocks import Floats
 from layerdiff_server.analysis.evidence import Evidence, Mark
 from layerdiff_server.analysis.graph import Node
 from layerdiff_server.analysis.measure import Measured
+from layerdiff_server.analysis.sites import CallInfo, Site
 
+_CONVOLUTION = re.compile(r"Conv(Transpose)?\dd$")
 _USUAL_MATRIX_GAIN = 1.5  # which the limits for linear code already allow
 _MOST_CANCELLATION = 8
 _ATTENTION_STEPS = 2  # a kernel may round the scores, the weights and the result
 _USUAL_SCORE = 4.0  # rms(q) · rms(k) in models whose attention gains about 2
 _SCORE_POWER = 1.3
 # Attention that rounding takes far beyond this is a finding, whatever its excuse.
-_HIGHEST_FLOOR = 0.04
+_HIGHEST_FLOOR = 0.1
 
 
-def allow_for_conditioning(evidence: Evidence, node: Node, measured: Measured) -> None:
-    if node.nature == "activation":
-        _allow_for_sparsity(evidence, node, measured)
-    elif node.nature == "linear" and node.matrix_norm:
-        _allow_for_cancellation(evidence, node, measured)
-    elif node.mixes_rows and _is_attention(node):
-        floor = evidence.floor[node.site.id]
-        np.maximum(floor, _ATTENTION_STEPS * node.step, out=floor)
-        _allow_for_large_scores(evidence, node, measured)
+class Conditioning:
+    def __init__(self) -> None:
+        # Kept from chunk to chunk, since an encoder's keys are not among the decoder's tokens.
+        self._sizes: dict[Site, float] = {}
+
+    def note_sizes(self, measured: Measured) -> None:
+        """The usual RMS of each projection inside an attention module."""
+        distances = measured.distances
+        for node, unit in measured.units.items():
+            if node.site.main and _is_attention(node.site.call.parent):
+                squares = np.sort(distances.baseline[unit][distances.compared[unit]])
+                if len(squares):
+                    width = sum(block.width for block in node.match.blocks)
+                    self._sizes[node.site] = float(squares[len(squares) // 2] / width) ** 0.5
+
+    def allow(self, evidence: Evidence, node: Node, measured: Measured) -> None:
+        if node.nature == "activation":
+            _allow_for_sparsity(evidence, node, measured)
+        elif node.nature == "linear" and node.matrix_norm:
+            _allow_for_cancellation(evidence, node, measured)
+        elif node.owner and _CONVOLUTION.search(node.owner.cls):
+            _allow_for_weak_channels(evidence, node, measured)
+        elif node.mixes_rows and _is_attention(node.owner):
+            floor = evidence.floor[node.site.id]
+            np.maximum(floor, _ATTENTION_STEPS * node.step, out=floor)
+            own = (s.site for s in node.sources if s.site.call.parent is node.owner)
+            if sizes := [self._sizes[site] for site in own if site in self._sizes]:
+                query, key = (sizes * 2)[:2]  # the first two projections, or one fused one
+                _allow_for_large_scores(evidence, node, query * key)
 
 
-def _is_attention(node: Node) -> bool:
-    owner = node.owner
-    return owner is not None and "att" in (owner.cls + owner.module.rpartition(".")[2]).lower()
+def _is_attention(call: CallInfo | None) -> bool:
+    return call is not None and "att" in (call.cls + call.module.rpartition(".")[2]).lower()
 
 
 def _allow_for_sparsity(evidence: Evidence, node: Node, measured: Measured) -> None:
@@ -49,24 +73,27 @@ def _allow_for_cancellation(evidence: Evidence, node: Node, measured: Measured) 
             gain = average * np.sqrt(
                 squares[measured.units[source]] / squares[measured.units[node]]
             )
-        allowance = np.clip(np.nan_to_num(gain / _USUAL_MATRIX_GAIN), 1, _MOST_CANCELLATION)
-        evidence.inherited[node.site.id] *= allowance
-        evidence.floor[node.site.id] *= allowance
+        _allow(evidence, node, gain / _USUAL_MATRIX_GAIN)
 
 
-def _allow_for_large_scores(evidence: Evidence, node: Node, measured: Measured) -> None:
+def _allow_for_weak_channels(evidence: Evidence, node: Node, measured: Measured) -> None:
+    """Its rows may be channels. A filter that rejects this signal passes as much noise as any."""
+    unit = measured.units[node]
+    squares, compared = measured.distances.baseline[unit], measured.distances.compared[unit]
+    if compared.any():
+        weakness = np.sqrt(np.median(squares[compared]) / np.maximum(squares, 1e-60))
+        _allow(evidence, node, weakness)
+
+
+def _allow(evidence: Evidence, node: Node, gain: Floats) -> None:
+    allowance = np.clip(np.nan_to_num(gain), 1, _MOST_CANCELLATION)
+    evidence.inherited[node.site.id] *= allowance
+    evidence.floor[node.site.id] *= allowance
+
+
+def _allow_for_large_scores(evidence: Evidence, node: Node, score: float) -> None:
     """Softmax turns a score's absolute error, which grows with q and k, into a relative one."""
-    sizes = []
-    for source in node.sources:
-        unit = measured.units[source]
-        squares = measured.distances.baseline[unit][measured.distances.compared[unit]]
-        if source.site.main and source.site.call.parent is node.owner and len(squares):
-            width = sum(block.width for block in source.match.blocks)
-            sizes.append(float(np.sqrt(np.median(squares) / width)))
-    if not sizes:
-        return
-    query, key = (sizes * 2)[:2]  # the first two projections, or one fused one
-    amplification = (query * key / _USUAL_SCORE) ** _SCORE_POWER
+    amplification = (score / _USUAL_SCORE) ** _SCORE_POWER
     if amplification > 1:
         at = node.site.id
         amplified = amplification * np.fmax(evidence.floor[at], evidence.inherited[at])

@@ -28,6 +28,7 @@ LIMITS = {
     "row_wise": Limits(3.8, 20.0, 1.8),
     "mixing": Limits(3.8, 12.0, 2.5),
 }
+_NEAR_TIES = 4.0  # in sharp attention, a row whose top scores are close errs far more than most
 _SPREAD = 0.6  # how fast the limit falls from `single` to `typical` as rows add up
 _FLIPS_PER_ERROR = 30  # choices that flip, per expert chosen and unit of relative error
 
@@ -75,12 +76,13 @@ class Judge:
         caution = np.full(len(own), 1 + 8 / node.site.width)
         if mostly_sum:  # the other rows have only their gain to go by
             caution[~is_sum] *= LIMITS["row_wise"].single / SUM.single
+        sharp = (marks & int(Mark.SHARP)) != 0
         if in_wake:
             above_noise = np.clip(np.log2(np.maximum(usual / floor, 1)) / 2, 0, 1)
             caution *= 1 + (limits.in_wake - 1) * above_noise
 
         strength, affected = self._groups(node, gains / caution, judged, limits)
-        outliers, rows = _outliers(lone / caution, judged, limits)
+        outliers, rows = _outliers(lone / caution / np.where(sharp, _NEAR_TIES, 1), judged, limits)
         if strength > 1:
             affected = (affected & (gains / caution > limits.typical * 0.6)) | rows
         elif outliers > 1:

@@ -7,12 +7,12 @@ from layerdiff_server.analysis.alignment import Alignment
 from layerdiff_server.analysis.blame import Blame, assign_blame
 from layerdiff_server.analysis.coverage import coverage_of, why_incomparable, why_no_pass
 from layerdiff_server.analysis.differences import differences
-from layerdiff_server.analysis.evidence import Mark
 from layerdiff_server.analysis.explain import culprit_of, percent
 from layerdiff_server.analysis.findings import fold
 from layerdiff_server.analysis.graph import Node
 from layerdiff_server.analysis.health import HealthScan
 from layerdiff_server.analysis.limits import UserLimits, Yardstick, finite_median
+from layerdiff_server.analysis.notes import notes_on
 from layerdiff_server.analysis.run_index import RunIndex
 from layerdiff_server.analysis.weights import WeightPair, pair_weights
 
@@ -56,7 +56,7 @@ def write_report(
         output=alignment.totals.output_effect(alignment.output_module or ""),
         differences=differences(alignment, weights),
         health=health.findings(),
-        notes=_notes(alignment, culprits),
+        notes=notes_on(alignment, culprits),
         capture_hint=f"LAYERDIFF_FULL={','.join(hinted)}" if hinted else None,
     )
 
@@ -180,30 +180,6 @@ def _row_medians(matrix: np.ndarray[tuple[int, ...], np.dtype[np.float32]]) -> l
         return [np.nan] * len(matrix)
     medians: list[float] = ordered[np.arange(len(matrix)), finite.sum(axis=1) // 2].tolist()
     return medians
-
-
-def _notes(alignment: Alignment, culprits: list[Culprit]) -> list[str]:
-    evidence, notes = alignment.evidence, []
-    if alignment.candidate_visits.paired_in_order and alignment.compared:
-        notes.append("No input is close to one of the baseline's, so samples were paired in order.")
-    if not evidence.columns["fair"].all():
-        notes.append(
-            f"Culprits, their counts and the medians come from {len(evidence.columns)} tokens: "
-            "a fair sample and the most suspicious of all. Other metrics cover every token."
-        )
-    differing = np.asarray((evidence.marks & int(Mark.REPLICAS_DIFFER)).any(axis=1))
-    first = next((node for node in alignment.nodes if differing[node.site.id]), None)
-    if first and not culprits:
-        notes.append(
-            f"Replicas disagree across ranks from {first.site.call.label or 'the root'} on, "
-            "though by no more than rounding."
-        )
-    flips = sum(
-        int((evidence.own[node.site.id] > 0).sum()) for node in alignment.nodes if node.is_decision
-    )
-    if flips and not culprits:
-        notes.append(f"Routers chose other experts {_count(flips, 'time')}, as near ties explain.")
-    return notes
 
 
 def _reference(run: RunIndex) -> RunRef:

@@ -82,7 +82,8 @@ class Visits:
         flat = [number for listed in numbers for number in listed]
         if flat and not self.by_name:
             self.paired_in_order = all(number is None for number in flat)
-        return [v for r, n in zip(passes, numbers, strict=True) for v in self._visits(r, n)]
+        pairs = zip(passes, numbers, strict=True)
+        return [v for ref, n in pairs for v in _encoder_first(ref, list(self._visits(ref, n)))]
 
     def _numbers(self, passes: list[PassRef]) -> list[list[int | None]]:
         """Smooth images can be near by chance, so a sample yields to one that is far nearer."""
@@ -123,6 +124,12 @@ class Visits:
             number = self._conditions.number_in_order(self._samples)
         self._samples += 1
         return ((-self._samples if number is None else number + 1) * _SPREAD) % (1 << 64)
+
+
+def _encoder_first(ref: PassRef, visits: list[Visit]) -> list[Visit]:
+    """A decoder's tokens inherit from the encoder's, whose error must be known by then."""
+    causal = ((ref.tokens["flags"] & int(TokenFlag.BIDIRECTIONAL)) == 0).tolist()
+    return sorted(visits, key=lambda visit: causal[visit.parts[0][1]])
 
 
 def _link_pipeline_stages(index: RunIndex, passes: list[PassRef]) -> None:

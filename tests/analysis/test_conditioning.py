@@ -1,0 +1,69 @@
+"""Healthy models that amplify rounding, and faults in the same places."""
+
+import copy
+
+import pytest
+import torch
+
+from benchmarks.accuracy.texts import image
+from layerdiff_server.analysis import alignment
+from tests.support import tiny_models as tiny
+from tests.support.forked import compare
+
+
+def nearly_cancelling():
+    """Its inputs lie close to a direction that the matrix ignores."""
+    torch.manual_seed(0)
+    linear, direction = torch.nn.Linear(128, 128, bias=False), torch.ones(128) / 128**0.5
+    linear.weight.data -= torch.outer(linear.weight.data @ direction, direction)
+    return torch.nn.Sequential(linear), 1 + 0.04 * torch.randn(1, 64, 128)
+
+
+def weak_channels():
+    """Its filters take differences of a smooth signal, the first ones almost exactly."""
+    torch.manual_seed(0)
+    convolution = torch.nn.Conv1d(1, 64, 2, bias=False)
+    convolution.weight.data.uniform_(0.5, 1)
+    convolution.weight.data[:, :, 1] = -0.8 * convolution.weight.data[:, :, 0]
+    convolution.weight.data[:8, :, 1] = -0.98 * convolution.weight.data[:8, :, 0]
+    return torch.nn.Sequential(convolution), torch.arange(400.0).div(90).sin().view(1, 1, -1)
+
+
+@pytest.mark.parametrize("build", [nearly_cancelling, weak_channels])
+def test_cancellation_is_no_fault_and_hides_none(record, build):
+    model, inputs = build()
+    half = copy.deepcopy(model).half()
+    baseline = record(lambda: model(inputs))
+    assert compare(baseline, record(lambda: half(inputs.half()))).verdict == "within_noise"
+    tiny.alter(half, "0", lambda out: out * 1.05)
+    (culprit,) = compare(baseline, record(lambda: half(inputs.half()))).culprits
+    assert culprit.module == "0"
+
+
+def test_large_attention_scores_get_a_note_and_no_blame(record):
+    model, tokens = tiny.llama(), tiny.ids(40)
+    attention = model.model.layers[2].self_attn
+    for projection in (attention.q_proj, attention.k_proj):
+        slowly_rotating = torch.arange(projection.out_features) % 12 >= 9
+        projection.bias = torch.nn.Parameter(16.0 * slowly_rotating)
+    half = copy.deepcopy(model).bfloat16()
+    half.set_attn_implementation("eager")
+    report = compare(record(lambda: model(tokens)), record(lambda: half(tokens)))
+    assert report.verdict == "within_noise"
+    assert "model.layers.2.self_attn are so large" in report.notes[0]
+
+
+def test_a_decoder_inherits_from_an_encoder_that_was_compared_in_another_chunk(record, monkeypatch):
+    monkeypatch.setattr(alignment, "CHUNK_CELLS", 1)
+    model, source, target = tiny.t5(), tiny.ids(24), tiny.ids(16, seed=3)
+    baseline = record(lambda: model(source, decoder_input_ids=target))
+    tiny.alter(model, "encoder.final_layer_norm", lambda out: out + 0.05 * torch.randn_like(out))
+    report = compare(baseline, record(lambda: model(source, decoder_input_ids=target)))
+    assert [culprit.module for culprit in report.culprits] == ["encoder.final_layer_norm"]
+
+
+def test_a_similar_image_in_the_batch_is_not_taken_for_the_baselines(record):
+    model, own = tiny.vit(), image(0, 32)
+    batch = torch.cat([own + 0.15 * image(1, 32), own])
+    report = compare(record(lambda: model(own)), record(lambda: model(batch)))
+    assert report.verdict in ("identical", "within_noise")
