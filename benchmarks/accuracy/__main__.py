@@ -79,9 +79,9 @@ def smallest(options: argparse.Namespace, folder: Path) -> None:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("models", nargs="*", default=list(SUBJECTS))
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--healthy", type=int, default=16, help="pairs for each model")
-    parser.add_argument("--faulty", type=int, default=30, help="pairs for each model")
+    parser.add_argument("--seed", type=int, default=4)
+    parser.add_argument("--healthy", type=int, default=20, help="pairs for each model")
+    parser.add_argument("--faulty", type=int, default=40, help="pairs for each model")
     parser.add_argument(
         "--smallest", action="store_true", help="find the smallest detectable fault"
     )

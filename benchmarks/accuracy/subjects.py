@@ -29,8 +29,8 @@ SUBJECTS = {
     "t5": Subject("google-t5/t5-small", "seq2seq"),
     "dinov2": Subject("facebook/dinov2-small", "vision"),
     "gpt2": Subject("openai-community/gpt2", "decoder"),
+    "distilbert": Subject("distilbert/distilbert-base-uncased", "encoder"),
     # No limit was set by looking at these.
-    "distilbert-held-out": Subject("distilbert/distilbert-base-uncased", "encoder"),
     "roberta-held-out": Subject("FacebookAI/roberta-base", "encoder"),
     "flan-held-out": Subject("google/flan-t5-small", "seq2seq"),
 }

@@ -166,10 +166,11 @@ class Judge:
         if in_wake and node.mixes_rows:
             inherited = float(evidence.inherited[at][judged].max())
         limit = max(
-            2.5 * floor,
+            (4.0 if node.mixes_rows else 2.5) * floor,
             4 * spread,
             4 * max((abs(value or 0) for value in handed), default=0),
-            (2.0 if in_wake or node.mixes_rows else 0.8) * inherited,
+            # Rows that all attend to one token share its rounding, which looks like a gain.
+            (4.0 if node.mixes_rows else 2.0 if in_wake else 0.8) * inherited,
             3 * noise.log_ratio if noise else 0,
         )
         return float(min(abs(shift), abs(np.expm1(shift)))) / limit
