@@ -11,7 +11,7 @@ from layerdiff_core.rows import BANDS, BUCKETS, band_edges
 
 def moved(buckets: NDArray[Any], offset: int) -> NDArray[Any]:
     """The buckets of the same values, starting `offset` columns further right."""
-    return np.roll(buckets, offset % BUCKETS, axis=-1)
+    return np.roll(buckets, offset % BUCKETS, axis=-1) if offset % BUCKETS else buckets
 
 
 def squared_norm(

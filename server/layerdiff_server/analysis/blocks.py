@@ -88,8 +88,9 @@ def places_of(side: Gathered, term: Term) -> NDArray[np.int32]:
 
 def joined_buckets(side: Gathered, terms: tuple[Term, ...]) -> Floats:
     buckets = side.pool["buckets"]
-    parts = [moved(buckets[places_of(side, term)], term.offset) for term in terms]
-    return np.asarray(np.sum(parts, axis=0, dtype=np.float64))
+    first, *others = (moved(buckets[places_of(side, term)], term.offset) for term in terms)
+    total: Floats = sum(others, first.astype(np.float64))
+    return total
 
 
 def _measure_plain(

@@ -61,7 +61,7 @@ def _allow_for_sparsity(evidence: Evidence, node: Node, measured: Measured) -> N
     for source in node.sources[:1]:
         with np.errstate(all="ignore"):
             shrinkage = np.sqrt(squares[measured.units[source]] / squares[measured.units[node]])
-        evidence.inherited[node.site.id] *= np.sqrt(np.clip(np.nan_to_num(shrinkage), 1, 1e4))
+        evidence.inherited[node.site.id] *= np.sqrt(np.minimum(np.fmax(shrinkage, 1), 1e4))
 
 
 def _allow_for_cancellation(evidence: Evidence, node: Node, measured: Measured) -> None:
@@ -86,7 +86,7 @@ def _allow_for_weak_channels(evidence: Evidence, node: Node, measured: Measured)
 
 
 def _allow(evidence: Evidence, node: Node, gain: Floats) -> None:
-    allowance = np.clip(np.nan_to_num(gain), 1, _MOST_CANCELLATION)
+    allowance = np.minimum(np.fmax(gain, 1), _MOST_CANCELLATION)
     evidence.inherited[node.site.id] *= allowance
     evidence.floor[node.site.id] *= allowance
 

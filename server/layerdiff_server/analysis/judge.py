@@ -130,6 +130,8 @@ class Judge:
         self, node: Node, gains: Values, judged: Flags, limits: Limits
     ) -> tuple[float, Flags]:
         """The strongest case among all rows, each phase, each rank and each late stretch."""
+        if gains.max() <= limits.typical / 2:
+            return 0.0, judged
         columns = self._columns
         fair = judged & columns["fair"]
         groups = [fair, fair & columns["decode"], fair & ~columns["decode"]]
@@ -140,7 +142,7 @@ class Judge:
             starts = {positions[len(positions) * (n - 1) // n] for n in (2, 4, 8) if len(positions)}
             groups += [fair & (columns["position"] >= start) for start in sorted(starts)]
         best, chosen = 0.0, judged
-        for group in groups if gains.max() > limits.typical / 2 else ():
+        for group in groups:
             if count := int(group.sum()):
                 limit = limits.typical + (limits.single - limits.typical) / count**_SPREAD / 1.5
                 strength = float(np.sort(gains[group])[(count - 1) // 2]) / limit
@@ -189,6 +191,8 @@ class Judge:
 
 def _outliers(gains: Values, judged: Flags, limits: Limits) -> tuple[float, Flags]:
     """The strongest case among the n worst rows, for each n. More rows need less gain each."""
+    if gains.max() <= limits.typical / 2:  # as in nearly every healthy module
+        return 0.0, np.zeros(len(judged), bool)
     ordered = -np.sort(-gains[judged])
     counts = np.arange(1, len(ordered) + 1)
     # The worst of many healthy rows is worse than the worst of few.

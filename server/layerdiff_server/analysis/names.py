@@ -3,14 +3,17 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 from layerdiff_server.analysis.sites import CallInfo, CallKey, SiteTable
 
 # Path components that wrappers add.
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "module"}
 _PREFIX_DEPTH = 3
+_CACHED_PATHS = 1 << 14
 
 
+@lru_cache(maxsize=_CACHED_PATHS)
 def role(path: str) -> str:
     """The path with its layer numbers left open."""
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", path)
@@ -29,6 +32,7 @@ class Names:
         self._prefixes: dict[tuple[str, str], tuple[str, str]] = {}
         for root, places in ours.items():
             self._pair_root(root, places, theirs, set(ours))
+        self._counterparts: dict[CallInfo, list[CallInfo]] = {}
         self._keys = _shared_context_keys(baseline, candidate)
         self._baseline = {self._plain(key): call for key, call in baseline.calls.items()}
 
@@ -43,6 +47,11 @@ class Names:
 
     def counterparts(self, call: CallInfo) -> list[CallInfo]:
         """One call, or the parts that the user's map lists for a fused module, or none."""
+        if call not in self._counterparts:
+            self._counterparts[call] = self._look_up(call)
+        return self._counterparts[call]
+
+    def _look_up(self, call: CallInfo) -> list[CallInfo]:
         key = self._plain(call.key)
         keys = [
             key._replace(root=r, place=_unwrapped(p))
@@ -87,6 +96,7 @@ def _places(table: SiteTable) -> dict[str, set[str]]:
     return places
 
 
+@lru_cache(maxsize=_CACHED_PATHS)
 def _unwrapped(path: str) -> str:
     return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
 

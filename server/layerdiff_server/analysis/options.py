@@ -22,6 +22,10 @@ class Options:
     def __init__(self, names: Names, baseline: SiteTable, candidate: SiteTable) -> None:
         self._baseline = baseline
         self._counterparts = {call: names.counterparts(call) for call in candidate.calls.values()}
+        self._same_slots = {
+            call: len(found) == 1 and _slots(call) == _slots(found[0])
+            for call, found in self._counterparts.items()
+        }
         self._claimed = {other for found in self._counterparts.values() for other in found}
         self._named = {
             site: self._by_name(site, found[0])
@@ -37,7 +41,7 @@ class Options:
         if not found:
             return list(self._unnamed(site))
         options = self._named[site]
-        if not site.is_float or _slots(site.call) == _slots(found[0]):
+        if not site.is_float or self._same_slots[site.call]:
             return options
         return options + list(self._regrouped(site, found[0]))
 
@@ -50,7 +54,7 @@ class Options:
             listed = [s for s in theirs if s.slot == site.slot and not s.slot.isdigit()]
             if not listed and (len(ours) == len(theirs) or ours[0] is site):
                 listed = theirs[ours.index(site) :][:1]
-        certain = _same_signature(site.call, other)
+        certain = self._same_slots[site.call] or _same_signature(site.call, other)
         return [Option("same", (site,), (s,), certain) for s in listed]
 
     def _regrouped(self, site: Site, other: CallInfo) -> Iterator[Option]:

@@ -33,7 +33,8 @@ def suspects(first: Fault, weighed: dict[Node, Fault], evidence: Evidence) -> li
 
 
 def is_topped_up(first: Fault, following: Fault, evidence: Evidence) -> bool:
-    unsteady = first.node.mixes_rows or _error(first, evidence) > 0.7
+    largest = max(_error(first, evidence), _error(following, evidence))
+    unsteady = first.node.mixes_rows or largest > 0.7
     gain = finite_median(following.gains[following.affected]) or 0.0
     return gain >= (_NEXT_GAIN_IF_UNSTEADY if unsteady else _NEXT_GAIN)
 

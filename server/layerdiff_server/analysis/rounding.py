@@ -1,6 +1,7 @@
 """How much error one step of healthy arithmetic can add."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 from layerdiff_core.records import ContextValue
 
@@ -13,6 +14,7 @@ FLOAT32_STEP = 2.0**-18
 _INT8_STEP = 2.0**-7
 
 
+@lru_cache(maxsize=64)
 def rounding_step(dtype: str) -> float:
     if dtype in ("int8", "uint8"):
         return _INT8_STEP

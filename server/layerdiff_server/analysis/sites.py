@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -44,11 +45,11 @@ class Site:
     first_atom: int  # each segment of each site is one atom
     twins: list["Site"] = field(default_factory=list)  # sites first seen holding the same tensor
 
-    @property
+    @cached_property
     def width(self) -> int:
         return self.spec.width
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return "float" in self.spec.dtype or "complex" in self.spec.dtype
 

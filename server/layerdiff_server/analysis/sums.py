@@ -4,6 +4,7 @@ Sketches are linear. Where the baseline shows that a tensor is a sum of earlier 
 that it inherits is known exactly, and whatever remains was made on the spot.
 """
 
+from functools import cache
 from itertools import combinations
 
 import numpy as np
@@ -77,8 +78,7 @@ class Sums:
         target, others = rows[0].ravel(), rows[1:].reshape(len(sources), -1)
         if not np.isfinite(rows).all():
             return
-        subsets = [s for n in range(_MOST_TERMS) for s in combinations(range(len(sources)), n + 1)]
-        plain = np.array([[float(i in s) for i in range(len(sources))] for s in subsets])
+        plain = _plain_sums(len(sources))
         best = plain[np.linalg.norm(plain @ others - target, axis=1).argmin()]
         limit = 2 * _tolerance(node) * np.linalg.norm(target)
         if np.linalg.norm(best @ others - target) > limit:
@@ -87,6 +87,13 @@ class Sums:
         if np.linalg.norm(best @ others - target) <= limit:
             pairs = zip(sources, best.tolist(), strict=True)
             self._terms[node.site] = {source.site: k for source, k in pairs if k}
+
+
+@cache
+def _plain_sums(count: int) -> Floats:
+    """The coefficients of every way to add a few of so many tensors."""
+    subsets = [s for n in range(_MOST_TERMS) for s in combinations(range(count), n + 1)]
+    return np.array([[float(i in s) for i in range(count)] for s in subsets])
 
 
 def _tolerance(node: Node) -> float:

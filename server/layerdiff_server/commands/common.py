@@ -1,10 +1,12 @@
 """What the server's verbs share."""
 
 import argparse
+import gc
 import logging
 import re
 import signal
 import threading
+from importlib import import_module
 
 from layerdiff_core.api import Retention
 from layerdiff_core.errors import LayerdiffError
@@ -12,6 +14,8 @@ from layerdiff_core.typed_text import SettingError, clean, parse_size
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _WORDS = "seconds?|secs?|s|minutes?|mins?|m|hours?|h|days?|d|weeks?|w"
+
+_OBJECTS_BETWEEN_COLLECTIONS = 5000
 
 
 def add_retention(parser: argparse.ArgumentParser) -> None:
@@ -61,3 +65,10 @@ def stop_on_sigterm() -> None:
     """Take SIGTERM like Ctrl-C, so that leases are handed back and the exit code is 0."""
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def prepare_to_compare() -> None:
+    """Load the analysis now, and keep the collector from walking all that is loaded, each time."""
+    import_module("layerdiff_server.analysis.comparison")
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

@@ -14,6 +14,7 @@ from layerdiff_core.errors import LayerdiffError
 from layerdiff_server.commands.common import (
     add_retention,
     log_to_stderr,
+    prepare_to_compare,
     retention,
     stop_on_sigterm,
 )
@@ -64,6 +65,7 @@ def run(args: argparse.Namespace) -> int:
             timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
         with suppress(KeyboardInterrupt):
+            prepare_to_compare()
             services.start_intake()
             if not args.no_worker:
                 services.start_worker(policy)

@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from layerdiff_server.commands.common import (
     add_retention,
     log_to_stderr,
+    prepare_to_compare,
     retention,
     stop_on_sigterm,
 )
@@ -24,6 +25,7 @@ def run(args: argparse.Namespace) -> int:
     log_to_stderr()
     with closing(Services(Store.from_environment())) as services, suppress(KeyboardInterrupt):
         stop_on_sigterm()
+        prepare_to_compare()
         services.start_worker(policy)
         print("The layerdiff worker is taking jobs.", flush=True)
         threading.Event().wait()
