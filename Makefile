@@ -16,7 +16,7 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -m 'slow and not engines'
 
-test-engines: $(VENV)/.dev $(VLLM_VENV)/.installed
+test-engines: $(VENV)/.dev $(VLLM_VENV)/.agent
 	VLLM_VENVS=$(abspath $(VLLM_VENV)) $(BIN)/pytest -m engines tests/engines
 
 lint: $(VENV)/.dev
@@ -32,7 +32,10 @@ $(VENV)/.demo $(VENV)/.dev: pyproject.toml constraints.txt $(wildcard agent/laye
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[$(subst .,,$(@F))]'
 	touch $@
 
-$(VLLM_VENV)/.installed: pyproject.toml tests/engines/install-vllm
+$(VLLM_VENV)/.engine: tests/engines/install-vllm
 	tests/engines/install-vllm $(VLLM_VENV) $(VLLM)
-	$(VLLM_VENV)/bin/pip install --quiet --no-deps -e .
+	touch $@
+
+$(VLLM_VENV)/.agent: $(VLLM_VENV)/.engine pyproject.toml
+	$(VLLM_VENV)/bin/pip install --quiet --disable-pip-version-check --no-deps -e .
 	touch $@

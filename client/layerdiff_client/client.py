@@ -111,7 +111,7 @@ class Client:
         tags: Sequence[str] = (),
         module: str | None = None,
     ) -> api.Regressions:
-        """All pages as one. An empty list is a pass only if none are pending or inconclusive."""
+        """All pages as one. A pass needs some `passed`, and none `pending` or `inconclusive`."""
 
         def page(offset: int) -> api.Regressions:
             return self.rest.call(

@@ -17,7 +17,7 @@ from layerdiff_client.errors import (
 from layerdiff_client.rest import Rest, run_path
 from layerdiff_core import api, settings, spool
 from layerdiff_core.codec import decode_frame, encode_frame
-from layerdiff_core.errors import FrameError
+from layerdiff_core.errors import FrameError, NewerFormatError
 from layerdiff_core.frame import Frame, RunInfo, StreamInfo
 from layerdiff_core.stand_in import stand_in
 
@@ -72,7 +72,7 @@ class Upload:
                 spool.remove(path)
                 spool.remove(path.with_suffix(".txt"))
         except RefusedError as error:
-            if _decoded(data) is None:
+            if _is_damaged(data):
                 self._damaged.append(path)
             spool.set_aside(path, str(error))
             self.problems.append(f"{path.name} is set aside in {self._store / 'refused'}. {error}")
@@ -141,6 +141,7 @@ class Upload:
             try:
                 complete &= self._send(run.id, label, data)
             except RefusedError as error:
+                complete = False
                 self.problems.append(f"{label} was refused. {error}")
         if complete:
             with suppress(OSError):  # then it is sent again, which does no harm
@@ -167,6 +168,14 @@ def _decoded(data: bytes) -> Frame | None:
         return decode_frame(data)
     except FrameError:
         return None
+
+
+def _is_damaged(data: bytes) -> bool:
+    try:
+        decode_frame(data)
+    except FrameError as error:
+        return not isinstance(error, NewerFormatError)
+    return False
 
 
 def _spooled_runs(local: Rest) -> Iterator[api.Run]:

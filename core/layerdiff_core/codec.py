@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from pydantic import Field, ValidationError
 
 from layerdiff_core import limits
-from layerdiff_core.errors import FrameError, FrameTooLargeError
+from layerdiff_core.errors import FrameError, FrameTooLargeError, NewerFormatError
 from layerdiff_core.events import Event, EventModel
 from layerdiff_core.frame import Frame, RunInfo, StreamInfo
 from layerdiff_core.layout_codec import decode_layout, encode_layout, inflate
@@ -29,6 +29,7 @@ _ROW_PARTS = np.dtype([("measures", "V176"), ("counts", "V24")])
 # Over all passes. They share layouts, so a small frame could otherwise ask for endless work.
 _FRAME_ENTRIES = 50_000_000
 _ROWS_AT_ONCE = 2048
+_MOST_VERSIONS = 256  # a higher number is damage
 
 _Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 
@@ -175,7 +176,7 @@ def _open(data: bytes) -> tuple[int, _Reader]:
         raise FrameError("This is not a layerdiff frame: it does not start with LDFR.")
     _, version, checksum, head_size, body_size = _PREFIX.unpack_from(data)
     if version != VERSION:
-        raise FrameError(
+        raise (NewerFormatError if VERSION < version < _MOST_VERSIONS else FrameError)(
             f"The frame has format version {version}, and this layerdiff reads {VERSION}. "
             "Upgrade layerdiff here."
         )

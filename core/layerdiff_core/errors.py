@@ -11,3 +11,7 @@ class FrameError(LayerdiffError):
 
 class FrameTooLargeError(FrameError):
     """A frame beyond one of the stated limits."""
+
+
+class NewerFormatError(FrameError):
+    """A frame that a later version wrote. It is sound, so it must be kept."""

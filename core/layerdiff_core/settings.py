@@ -32,10 +32,9 @@ _Value = TypeVar("_Value")
 class Setting(NamedTuple):
     parse: Callable[[str], object]  # raises SettingError
     default: str = ""
-    secret: bool = False  # never printed or recorded
 
 
-def _switch_or_rules(value: str) -> Rules:
+def switch_or_rules(value: str) -> Rules:
     switch = as_switch(value)
     return Rules.parse(value if switch is None else "*" * switch)
 
@@ -65,17 +64,17 @@ SETTINGS = {
     "TAGS": Setting(str),
     "LAUNCH_ID": Setting(str),
     "CTX": Setting(_context),
-    "SERVER": Setting(str, secret=True),  # a URL may hold a password
-    "TOKEN": Setting(str, secret=True),
+    "SERVER": Setting(str),
+    "TOKEN": Setting(str),
     "DIR": Setting(str),
-    "DATABASE_URL": Setting(str, secret=True),
-    "S3_URL": Setting(str, secret=True),
+    "DATABASE_URL": Setting(str),
+    "S3_URL": Setting(str),
     "INCLUDE": Setting(Rules.parse),
     "EXCLUDE": Setting(Rules.parse),
     "STEPS": Setting(Steps.parse),
     "FILTER": Setting(ContextFilter.parse),
     "CONSOLE": Setting(parse_flag, "off"),
-    "FULL": Setting(_switch_or_rules),
+    "FULL": Setting(switch_or_rules),
     "FULL_BYTES": Setting(parse_size, "1GiB"),
     "FULL_ON_NAN": Setting(parse_flag, "off"),
     "SPOOL_BYTES": Setting(parse_size, "4GiB"),
@@ -84,9 +83,9 @@ SETTINGS = {
     "THIN": Setting(parse_integer, "1"),
     "COMPILED": Setting(parse_flag, "on"),
     "KERNEL": Setting(str, "auto"),
-    "SHADOW": Setting(_switch_or_rules),
+    "SHADOW": Setting(switch_or_rules),
     "SHADOW_MODE": Setting(str),
-    "CHECK_OPS": Setting(_switch_or_rules),
+    "CHECK_OPS": Setting(switch_or_rules),
     "PERTURB": Setting(str),
     "PERTURB_MODE": Setting(str),
     "CHECK_LOG": Setting(str),
@@ -120,7 +119,7 @@ def size(name: str) -> int:
 def rules(name: str) -> Rules | None:
     """None if unset. Outside INCLUDE and EXCLUDE, `1` means every module and `0` none."""
     is_filter = name.removeprefix(PREFIX) in ("INCLUDE", "EXCLUDE")
-    return _read(name, Rules.parse if is_filter else _switch_or_rules) or None
+    return _read(name, Rules.parse if is_filter else switch_or_rules) or None
 
 
 def steps(name: str = "STEPS") -> Steps:

@@ -180,3 +180,11 @@ def test_a_checked_model_can_be_copied_and_pickled():
         for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
             clone(torch.ones(4))
     assert not check.results
+
+
+def test_a_host_that_clears_its_hooks_goes_on():
+    model, x = torch.nn.Linear(8, 8), torch.ones(2, 8)
+    with shadow(model) as check:
+        model._forward_hooks.clear()
+        assert torch.equal(model(x), model.forward(x))
+    assert not check.passed and "hooks were removed" in check.skipped[0].message

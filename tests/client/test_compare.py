@@ -110,3 +110,21 @@ def test_regressions_against_the_baseline(layerdiff, runs):
     )
     assert layerdiff("delete", "base").code == 2
     assert "no baseline" in layerdiff("baseline", "clear").out
+
+
+def test_flags_win_over_stored_rules_and_reach_the_page(layerdiff, runs, tmp_path):
+    layerdiff("project", "--limit", "layers.3=1e-9", "--limit", "*=1000")
+    assert layerdiff("compare", "base", "bad").code == 0
+    assert layerdiff("compare", "base", "bad", "--limit", "layers.3=1e-9", "-o", "r.html").code == 1
+    assert '"verdict":"regression"' in (tmp_path / "r.html").read_text()
+
+
+def test_a_frame_of_a_newer_format_waits_in_the_spool(layerdiff):
+    spool_run("base")
+    last = spool_run("new")[-1]
+    sound = last.read_bytes()
+    last.write_bytes(sound[:4] + b"\x02" + sound[5:])
+    assert "still in the spool" in layerdiff("compare", "base", "new").err
+    last.write_bytes(sound)  # as if this version had been upgraded to read it
+    report = json.loads(layerdiff("compare", "base", "new", "--json").out)
+    assert (report["verdict"], report["coverage"]["tokens_baseline_only"]) == ("identical", 0)

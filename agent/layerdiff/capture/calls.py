@@ -24,12 +24,6 @@ def current_origin() -> Origin | None:
     return passes.latest.origin if thread.tape and thread.tape.model is not None else None
 
 
-def current_module() -> str:
-    """The path of the innermost recorded module now running on this thread."""
-    stack = thread.tape.stack if thread.tape else []
-    return next((s.path for s in reversed(stack) if s.kind == "module" and s.recorded), "")
-
-
 def is_wanted(name: str, cls: str, context: Mapping[str, object]) -> bool:
     """Whether a dump made now would be recorded, so that its value is worth computing."""
     step = clock.use()

@@ -12,7 +12,6 @@ from layerdiff_core.notices import warn_once
 from layerdiff_core.records import ContextValue
 from layerdiff_core.rules import Rules
 from layerdiff_core.steps import Steps
-from layerdiff_core.typed_text import as_switch
 
 _Value = TypeVar("_Value")
 
@@ -74,7 +73,7 @@ def _read() -> Choice:
     return Choice(
         include=_parsed(chosen, "include", Rules.parse, settings.rules("INCLUDE")) or None,
         exclude=_parsed(chosen, "exclude", Rules.parse, settings.rules("EXCLUDE")) or None,
-        full=_parsed(chosen, "full", _switch_or_rules, settings.rules("FULL")) or None,
+        full=_parsed(chosen, "full", settings.switch_or_rules, settings.rules("FULL")) or None,
         steps=_parsed(chosen, "steps", Steps.parse, settings.steps()),
         filter=_parsed(chosen, "filter", _filter, condition),
         full_on_nan=bool(chosen.get("full_on_nan", settings.flag("FULL_ON_NAN"))),
@@ -93,11 +92,6 @@ def _parsed(
         message = f"LAYERDIFF_{key.upper()}={chosen[key][:100]!r} is ignored. {error}"
         warn_once(message, message)
         return otherwise
-
-
-def _switch_or_rules(text: str) -> Rules:
-    switch = as_switch(text)
-    return Rules.parse(text if switch is None else "*" * switch)
 
 
 def _filter(text: str) -> ContextFilter | None:

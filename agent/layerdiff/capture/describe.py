@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 
 import layerdiff_core
-from layerdiff.capture.sites import storable
+from layerdiff.capture.sites import storable, uncompiled_path
 from layerdiff.kernels import UnreadableTensor, fingerprint
 from layerdiff_core.events import Environment, Fingerprint, ModelDescription
 from layerdiff_core.records import ContextValue
@@ -112,7 +112,7 @@ def add_fingerprints(description: ModelDescription, weights: dict[str, Tensor]) 
 
 
 def _path(path: str) -> str:
-    return storable(".".join(part for part in path.split(".") if part != "_orig_mod"))
+    return storable(uncompiled_path(path))
 
 
 def _config(config: Any) -> dict[str, Any]:

@@ -98,7 +98,11 @@ def _mark_module(tx: Any, module: Any, action: Callable[..., None], value: objec
 
 
 def _mark_method(tx: Any, method: Any, args: Any, kwargs: Any) -> None:
-    if not _can_mark(tx.output):
+    try:
+        if not _can_mark(tx.output):
+            return
+    except Exception as error:
+        graph_markers.report_failure(error)
         return
     # A function in place of a dumped value has to be traced now, or never.
     args = [

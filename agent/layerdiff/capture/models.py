@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch.nn import Module
 
 from layerdiff.capture import anatomy, control, parallel
-from layerdiff.capture.sites import UNRECORDED, Site, parameter_names, positional_slots, storable
+from layerdiff.capture.sites import (
+    UNRECORDED,
+    Site,
+    parameter_names,
+    positional_slots,
+    storable,
+    uncompiled_path,
+)
 from layerdiff.capture.weak import ByIdentity
 from layerdiff_core.notices import warn_once
 from layerdiff_core.rules import Rules
@@ -99,7 +106,7 @@ class Model:
         """Find the modules, and apply the rules now in force."""
         root = self.root
         self.choice = control.current()
-        paths = {module: _path(path) for path, module in root.named_modules()}
+        paths = {module: uncompiled_path(path) for path, module in root.named_modules()}
         parents = {child: module for module in paths for child in module.children()}
         sites = {m: self._site(m, path, parents.get(m)) for m, path in paths.items()}
         for module in paths:
@@ -185,11 +192,6 @@ def start_numbering_again() -> None:
 
 def _parts(module: Module) -> list[Module]:
     return list(module.modules()) if "_modules" in vars(module) else []
-
-
-def _path(path: str) -> str:
-    """Without the level that torch.compile adds."""
-    return ".".join(part for part in path.split(".") if part != "_orig_mod")
 
 
 def _apply(attachment: Attachment, top: Module, sites: dict[Module, Site]) -> None:

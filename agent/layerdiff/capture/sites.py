@@ -80,3 +80,8 @@ def _parameter_names(cls: Any) -> tuple[str, ...]:
 def positional_slots(names: tuple[str, ...]) -> tuple[str, ...]:
     ignored = {index for index, name in enumerate(names) if is_ignored(name)}
     return tuple("" if index in ignored - {0} else slot for index, slot in enumerate(POSITIONS))
+
+
+def uncompiled_path(path: str) -> str:
+    """Without the levels that torch.compile adds."""
+    return ".".join(part for part in path.split(".") if part != "_orig_mod")

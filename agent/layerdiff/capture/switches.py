@@ -4,6 +4,7 @@ import os
 import sys
 
 from layerdiff_core import settings
+from layerdiff_core.typed_text import as_switch
 
 override: bool | None = None  # dumper.override_enable
 remote: bool | None = None  # live control; it can only mute, or undo its own muting
@@ -30,7 +31,8 @@ def enabled() -> bool:
 
 def checking() -> bool:
     """Whether a variable asks for a check, whose results make a run of their own."""
-    asked = any(settings.given(name) for name in ("SHADOW", "CHECK_OPS", "PERTURB"))
+    values = (settings.text(name) for name in ("SHADOW", "CHECK_OPS", "PERTURB"))
+    asked = any(value and as_switch(value) is not False for value in values)
     return asked and override is not False and not is_own_command()
 
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from layerdiff.checks.outcome import Unchecked
+from layerdiff.kernels.tensors import INTEGER_OF_SIZE
 
 # Per call. A larger cache is read where it lies, and a rerun that writes to it is given up.
 _STATE_BYTES = 64 << 20
 _ALWAYS_COPIED_BYTES = 4096  # lengths and counters
-_BIT_TYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def has_own_operators(tensor: Tensor) -> bool:
@@ -52,7 +52,7 @@ def memory(tensor: Tensor) -> int:
 
 
 def bits(tensor: Tensor) -> Tensor:
-    return tensor.view(_BIT_TYPES[tensor.element_size()])
+    return tensor.view(INTEGER_OF_SIZE[tensor.element_size()])
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:

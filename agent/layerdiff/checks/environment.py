@@ -1,7 +1,8 @@
 """Checks that are turned on by variables alone."""
 
+import atexit
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 from torch.nn import Module
@@ -47,6 +48,17 @@ def from_environment() -> None:
 
 
 def _starter(variable: str, maker: _Maker) -> Callable[[Module], None]:
+    results: list[Sized] = []  # not the checks, which would keep their models alive
+
+    @atexit.register
+    def warn_if_idle() -> None:
+        if results and not any(results):
+            message = (
+                f"LAYERDIFF_{variable} compared nothing in this process. Check its rules and "
+                "LAYERDIFF_STEPS. The run's page lists skipped calls."
+            )
+            session.warn_once(message, message)
+
     def start(model: Module) -> None:
         try:
             check = maker(
@@ -56,6 +68,7 @@ def _starter(variable: str, maker: _Maker) -> Callable[[Module], None]:
                 reproducers=settings.text("REPRODUCERS"),
             )
             check._announces = True
+            results.append(check._results)
             check.start()  # the model's hooks keep it alive
         except Exception as error:
             message = f"LAYERDIFF_{variable} does not check {type(model).__name__}. {error}"

@@ -8,10 +8,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from layerdiff import session
+from layerdiff.capture.parallel import rank_and_world_size
 from layerdiff.checks.call import Call
 from layerdiff.checks.results import CheckResult
 from layerdiff.checks.structure import tensors_in
@@ -34,13 +34,6 @@ _COLUMNS = (
 )
 
 
-def rank() -> int:
-    distributed = torch.distributed
-    return (
-        distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
-    )
-
-
 class Log:
     """Appends whole lines, so that ranks can share a file and a killed worker loses nothing."""
 
@@ -60,7 +53,7 @@ class Log:
         record = {
             "format": FORMAT,
             **self._constants,
-            "rank": rank(),
+            "rank": rank_and_world_size()[0],
             "step": result.step,
             "module": result.module,
             "op": result.op,

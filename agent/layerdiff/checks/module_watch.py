@@ -65,6 +65,9 @@ class ModuleWatch:
         # A shallow copy, such as a DataParallel replica, shares these hooks.
         def before(called: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if not is_off_limits() and called is module and self._check._is_due():
+                if last.id not in module._forward_hooks:
+                    self._check._skip(path, "", "its forward hooks were removed")
+                    return
                 # Others' hooks are part of what the module does, so ours enclose them.
                 if next(reversed(module._forward_hooks)) != last.id:
                     module._forward_hooks.move_to_end(last.id)  # type: ignore[attr-defined]

@@ -62,7 +62,10 @@ class Reporter:
         if self._timer is None and self._pending:
             self._timer = threading.Timer(_TROUBLE_SECONDS, self._tick)
             self._timer.daemon = True
-            self._timer.start()
+            try:
+                self._timer.start()
+            except RuntimeError:  # no thread can start now, so the counts wait for the exit
+                self._timer = None
 
     def _tick(self) -> None:
         self._send(everything=time.monotonic() > self._routine_due)

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from torch.nn import Module
 
+from layerdiff.capture.sites import uncompiled_path
 from layerdiff_core.notices import closest, warn_once
 from layerdiff_core.rules import Rules
 
@@ -82,10 +83,7 @@ def paths_in_scope(modules: list[tuple[str, str]], scope: tuple[str, ...]) -> se
 
 def paths_in(root: Module) -> list[tuple[str, Module]]:
     """As capture spells them: without the level that torch.compile adds."""
-    return [
-        (".".join(part for part in path.split(".") if part != "_orig_mod"), module)
-        for path, module in root.named_modules()
-    ]
+    return [(uncompiled_path(path), module) for path, module in root.named_modules()]
 
 
 def warn_of_no_match(key: str, name: str, paths: Iterable[str]) -> None:

@@ -42,7 +42,7 @@ def plain(tensor: Tensor) -> Tensor:
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     if tensor.dtype not in DTYPE_CODES:
-        tensor = tensor.view(_INTEGER_OF_SIZE[tensor.element_size()])  # packed, such as float4
+        tensor = tensor.view(INTEGER_OF_SIZE[tensor.element_size()])  # packed, such as float4
     return tensor.resolve_neg()
 
 
@@ -90,7 +90,7 @@ def _has_memory(tensor: Tensor) -> bool:
         return tensor.device.type in ("xla", "lazy")
 
 
-_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # In the order of `Dtype` in csrc/kernel.h. Older releases of torch lack some.
 _DTYPE_NAMES = (
     "float32 bfloat16 float16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz "

@@ -16,13 +16,11 @@ from layerdiff_core.rows import (
     HIGH_WORD_FACTOR,
     MASK_MAGNITUDE,
     ROW,
-    TOP,
     TOP_K,
     band_edges,
 )
 
 ROW_WORDS = ROW.itemsize // 4
-TOP_WORDS = TOP.itemsize // 4
 _LOW_WORD = 0xFFFFFFFF
 _SMALLEST_NORMAL = 2.0**-126
 _INF = float("inf")

@@ -1,6 +1,7 @@
 """`layerdiff compare`"""
 
 import argparse
+from itertools import chain
 from pathlib import Path
 
 from layerdiff_client.cli import common, compare_options
@@ -69,14 +70,16 @@ def run(args: argparse.Namespace) -> int:
     with common.open_client(args) as client:
         options = None
         if compare_options.are_given(args):
-            stored = client.rest.call(api.ProjectSettings, "GET", "/settings").options
+            project = client.run(candidate).project
+            stored = client.rest.call(
+                api.ProjectSettings, "GET", "/settings", project=project
+            ).options
             options = compare_options.laid_over(stored, args)
         with ProgressBar("Comparing", transient=True) as progress:
             report = client.compare(
                 baseline, candidate, noise=args.noise, options=options, progress=progress
             )
-        if client.rest.server:
-            _warn_of_unsent_frames(report)
+        _warn_of_unsent_frames(report, streams=bool(client.rest.server))
         if form == "html":
             document = _page(client, report, options)
         else:
@@ -92,14 +95,16 @@ def run(args: argparse.Namespace) -> int:
     return EXIT_CODES[report.verdict]
 
 
-def _warn_of_unsent_frames(report: Report) -> None:
+def _warn_of_unsent_frames(report: Report, *, streams: bool) -> None:
     """The server cannot know that the end of a run is still on this machine."""
-    waiting = {path.parent.name for path in spool.spooled_frames(settings.store_dir())}
+    store = settings.store_dir()
+    unsent = chain(spool.spooled_frames(store), spool.refused_frames(store) if streams else ())
+    waiting = {path.parent.name for path in unsent}
     for each in (report.baseline, report.candidate, report.noise):
         if each and each.id in waiting:
+            fix = " If its process has ended, send it with `layerdiff upload --again`."
             notify(
-                f'Part of "{each.name}" is still in the spool and was not compared. '
-                "If its process has ended, send it with `layerdiff upload`."
+                f'Part of "{each.name}" is still in the spool and was not compared.{fix * streams}'
             )
 
 

@@ -3,13 +3,15 @@
 import argparse
 import math
 from pathlib import Path
-from typing import cast, get_args
+from typing import TypeVar, cast, get_args
 
 from layerdiff_client.cli import common
 from layerdiff_core.lenient_json import read_object
 from layerdiff_core.report import CompareOptions, OperatorClass
 from layerdiff_core.rules import Rules
 from layerdiff_core.typed_text import SettingError, clean
+
+_Value = TypeVar("_Value")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -44,10 +46,15 @@ def are_given(args: argparse.Namespace) -> bool:
 
 def laid_over(options: CompareOptions, args: argparse.Namespace) -> CompareOptions:
     return CompareOptions(
-        limits={**options.limits, **dict(args.limit)},
-        classes={**options.classes, **dict(args.classes)},
+        limits=_ending_with(options.limits, dict(args.limit)),
+        classes=_ending_with(options.classes, dict(args.classes)),
         module_map={**options.module_map, **(read_map(args.map) if args.map else {})},
     )
+
+
+def _ending_with(stored: dict[str, _Value], given: dict[str, _Value]) -> dict[str, _Value]:
+    """The last rule that matches wins, so a rule that is given again moves to the end."""
+    return {rule: value for rule, value in stored.items() if rule not in given} | given
 
 
 def read_map(path: Path) -> dict[str, str | list[str]]:

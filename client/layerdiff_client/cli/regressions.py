@@ -16,7 +16,7 @@ _NAMED = 3  # culprits and checks of each run
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Exits 1 if a run regresses, or else 3 if one is pending or inconclusive or none was "
-        "compared, and 0 if all passed."
+        "compared, and 0 if all passed. With --module, runs that regress elsewhere are left out."
     )
     for flag in ("--since", "--until"):
         parser.add_argument(

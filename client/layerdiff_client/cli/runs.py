@@ -12,7 +12,9 @@ _SHOWN = 50
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--search", metavar="TEXT", help="only runs whose name contains TEXT")
+    parser.add_argument(
+        "--search", metavar="TEXT", help="only runs whose name, model or tag contains TEXT"
+    )
     parser.add_argument("--tag", action="append", default=[], help="only runs with this tag")
     parser.add_argument(
         "--limit",

@@ -15,7 +15,7 @@ from layerdiff_core.rows import Rows
 from layerdiff_server.analysis.sites import CallKey, SiteTable, Structure
 from layerdiff_server.analysis.source import RunSource
 
-CACHE_BYTES = 96 << 20
+CACHE_BYTES = 48 << 20  # a decoded frame takes about twice its size
 
 
 @dataclass(eq=False, slots=True)

@@ -4,20 +4,18 @@ from datetime import datetime, timezone
 from typing import Annotated, Any, Literal
 
 from fastapi import Query, Response
-from pydantic import ValidationError
 
 from layerdiff_core import limits, render
 from layerdiff_core.api import ComparisonJob, ComparisonRequest, Regressions
 from layerdiff_core.frame import Name
-from layerdiff_core.report import CompareOptions, Report
+from layerdiff_core.report import Report
 from layerdiff_core.rules import Rules
 from layerdiff_server.api.results import ModuleRules
 from layerdiff_server.api.routing import api_router
 from layerdiff_server.api.runs import Tags
-from layerdiff_server.errors import InvalidError
 from layerdiff_server.store.outcomes import StoredComparison
 from layerdiff_server.store.regressions import list_regressions
-from layerdiff_server.web.dependencies import Paging, Reader
+from layerdiff_server.web.dependencies import Paging, Reader, parsed_options
 
 router = api_router("comparisons")
 
@@ -42,7 +40,7 @@ def compare(
     format: Format = "json",
 ) -> Response:
     """The report, once it has seen every frame that arrived before this request."""
-    pairing = ctx.pairing(baseline, candidate, noise, _parsed(options) if options else None)
+    pairing = ctx.pairing(baseline, candidate, noise, parsed_options(options))
     return _rendered(ctx.comparer.wait(pairing), format)
 
 
@@ -74,7 +72,7 @@ def get_regressions(
 ) -> Regressions:
     """Runs that regress against the project's baseline, or that failed an in-process check.
 
-    An empty list is a pass only if `pending` and `inconclusive` are 0.
+    An empty list is a pass only if `pending` and `inconclusive` are 0, and `passed` is not.
     """
     if ctx.services.on_demand:
         ctx.services.catch_up()
@@ -88,15 +86,6 @@ def get_regressions(
         tags=tag,
         module=Rules.parse(module) if module else None,
     )
-
-
-def _parsed(options: str) -> CompareOptions:
-    try:
-        return CompareOptions.model_validate_json(options)
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, ("options", *first["loc"])))[:200]
-        raise InvalidError(f"The request is not valid. {place}: {first['msg']}.") from None
 
 
 def _rendered(result: StoredComparison, format: Format) -> Response:

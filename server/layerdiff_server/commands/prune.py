@@ -21,6 +21,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if (policy := retention(args)) is None:
         raise LayerdiffError("Say what to keep, with --max-age 30d, --max-size 50GB or both.")
+    if args.project is not None and not args.project.strip():
+        raise LayerdiffError("--project is empty. Name a project, or leave it out to prune all.")
     policy.dry_run = args.dry_run
     with Client(project=args.project) as client:
         pruned = client.rest.call(Pruned, "POST", "/prune", policy)

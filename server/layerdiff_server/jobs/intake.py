@@ -6,7 +6,7 @@ from pathlib import Path
 
 from layerdiff_core import limits, spool
 from layerdiff_core.codec import encode_frame
-from layerdiff_core.errors import FrameError
+from layerdiff_core.errors import FrameError, NewerFormatError
 from layerdiff_core.stand_in import stand_in
 from layerdiff_server.errors import ConflictError
 from layerdiff_server.jobs.loop import log
@@ -20,9 +20,10 @@ class Intake:
     def __init__(self, store: Store, metrics: Metrics) -> None:
         self._store, self._metrics = store, metrics
         self._lock = threading.Lock()
+        self._waiting: set[Path] = set()  # sound, but not readable here and now
 
     def take_in(self) -> None:
-        """On return, every frame that was spooled before the call is stored or set aside."""
+        """On return, every frame that was spooled before the call is stored, if it can be."""
         if next(spool.spooled_frames(self._store.directory), None) is None:
             return
         with self._lock:
@@ -37,7 +38,7 @@ class Intake:
             spool.tidy(self._store.directory)
 
     def _take(self, path: Path) -> str | None:
-        """Why the frame cannot be stored, if it cannot."""
+        """Why the frame can never be stored, if so."""
         try:
             with path.open("rb") as file:
                 data = file.read(min(path.stat().st_size, limits.FRAME_BYTES + 1))
@@ -45,7 +46,12 @@ class Intake:
             is_new = store_frame(self._store, frame, data, spooled=True)
         except FileNotFoundError:
             return None  # its agent, or another process on this store, got there first
-        except (FrameError, ConflictError, OSError) as error:
+        except (NewerFormatError, OSError) as error:
+            if path not in self._waiting:
+                log.warning("%s stays in the spool. %s", path, error)
+            self._waiting.add(path)
+            return None
+        except (FrameError, ConflictError) as error:
             return str(error)
         self._metrics.count_frame(frame, len(data), is_new)
         spool.remove(path)

@@ -23,15 +23,15 @@ def export_run(store: Store, run: RunRecord) -> Iterator[bytes]:
 def import_run(store: Store, file: IO[bytes], info: RunInfo) -> RunRecord:
     """Store the file's frames as the run `info`. A damaged file leaves nothing behind."""
     _check_frames(file, info)
-    is_new = run_by_id(store, info.id) is None
+    stored = 0
     file.seek(0)
     try:
         for data in read_archive(file)[1]:
-            store_frame(store, checked_frame(data), data, run=info)
+            stored += store_frame(store, checked_frame(data), data, run=info)
     except LayerdiffError:
         with suppress(LayerdiffError):  # the first error is the one to report
             partial = run_by_id(store, info.id)
-            if is_new and partial and partial.project == info.project:
+            if partial and partial.frames == stored:  # nobody else has sent any of it
                 delete_run(store, partial)
         raise
     return find_run(store, info.project, info.id)

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from urllib.parse import unquote
 
 from fastapi import Depends, Path, Query, Request
+from pydantic import ValidationError
 
 from layerdiff_core.api import Scope
 from layerdiff_core.frame import Name
@@ -77,6 +78,15 @@ class Context:
             noise_run = project.noise
         options = project.options if options is None else checked_options(options)
         return Pairing(baseline_run, noise_run, options, candidate_run)
+
+
+def parsed_options(options: str | None) -> CompareOptions | None:
+    try:
+        return CompareOptions.model_validate_json(options) if options else None
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, ("options", *first["loc"])))[:200]
+        raise InvalidError(f"The request is not valid. {place}: {first['msg']}.") from None
 
 
 def checked_options(options: CompareOptions) -> CompareOptions:

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import wraps
 from typing import Any, NamedTuple
 
@@ -123,7 +124,8 @@ def _moving_history(method: Callable[..., Any]) -> Callable[..., Any]:
         if before is not None:
             how = next(iter((*args, *kwargs.values())), None)
             if isinstance(how, Tensor) and how.ndim == 1:
-                how = HostCopy(how)
+                with suppress(Exception):  # then the history is unknown
+                    how = HostCopy(how)
             known = isinstance(how, (HostCopy, list, int))
             vars(self)[_ATTRIBUTE] = History((before, how) if known else None)  # type: ignore[arg-type]
         return result

@@ -115,8 +115,8 @@ def _curve(run: RunRecord, points: Iterable[_Point]) -> Curve:
     return Curve(run.name, [int(step) for step in kept[:, 0]], kept[:, 1].tolist())
 
 
-def _versions(runs: list[RunRecord]) -> tuple[tuple[str, int], ...]:
-    return tuple((run.id, run.frames) for run in runs)
+def _versions(runs: list[RunRecord]) -> tuple[tuple[int, str, int], ...]:
+    return tuple((run.pk, run.id, run.frames) for run in runs)
 
 
 def _gradients_of(store: Store, runs: list[RunRecord]) -> list[Gradient]:
