@@ -19,6 +19,7 @@ from layerdiff_core.rows import (
 )
 
 _TINY_NORM = 2.0**-40  # below it, squares may have lost bits to underflow
+_STRETCH = 384
 _GROUPS = 8 * TOP_K
 _keys = lru_cache(maxsize=64)(column_keys)
 
@@ -33,7 +34,7 @@ def summarize(matrix: Tensor) -> Tensor:
     rows["hash"] = hashes(values)
     rows["buckets"] = _buckets(values).numpy()
     rows["bands"] = torch_ops.bands(values).numpy()
-    rows["norm"] = torch.linalg.vector_norm(values, dim=1).numpy()
+    rows["norm"] = _norms(values).numpy()
     rows["min"], rows["max"] = values.amin(1).numpy(), values.amax(1).numpy()
     if len(with_zeros := np.flatnonzero((values.numpy() == 0).any(axis=1))):
         rows["zeros"][with_zeros] = np.count_nonzero(words[with_zeros] << 1 == 0, axis=1)
@@ -74,6 +75,18 @@ def summarize_logits(matrix: Tensor) -> Tensor:
     top = np.empty(count, TOP)
     top["ids"], top["values"], top["logsumexp"] = ids[best], found[best], logsumexp
     return torch.from_numpy(top.view(np.int32).reshape(count, -1))
+
+
+def _norms(values: Tensor) -> Tensor:
+    """torch adds a row's squares one after another, so a long row is taken in stretches."""
+    width = values.shape[1]
+    if width <= 2 * _STRETCH:
+        norms: Tensor = torch.linalg.vector_norm(values, dim=1)
+        return norms
+    whole = width - width % _STRETCH
+    stretches = (values[:, :whole].unflatten(1, (-1, _STRETCH)), values[:, None, whole:])
+    norms = torch.cat([torch.linalg.vector_norm(part, dim=2) for part in stretches], 1)
+    return norms.double().square().sum(1).sqrt()
 
 
 def _buckets(values: Tensor) -> Tensor:

@@ -75,7 +75,8 @@ class HealthScan:
         # -inf alone is how masks are written.
         bad = (rows["nan"] | rows["posinf"]) > 0
         if (bad & real).any():
-            self._note_nonfinite(item, makers, bad & real, highest(bad) > 0, rank)
+            tainted = highest(bad | (rows["neginf"] > 0)) > 0
+            self._note_nonfinite(item, makers, bad & real, highest(bad) > 0, tainted, rank)
         odd = highest(bad | ((rows["neginf"] | rows["masked"]) > 0)) > 0
         blank = (peaks == 0) & ~odd & (highest(np.ones(len(rows))) > 0)
         for number in np.flatnonzero(blank[makers.tensors] & makers.checks_zero).tolist():
@@ -93,6 +94,7 @@ class HealthScan:
         makers: _Makers,
         bad_rows: NDArray[np.bool_],
         bad_tensors: NDArray[np.bool_],
+        tainted: NDArray[np.bool_],  # with -inf too
         rank: int | None,
     ) -> None:
         first = np.flatnonzero(bad_tensors[makers.tensors])[:1].tolist()
@@ -109,7 +111,7 @@ class HealthScan:
                 if (tokens["flags"] & int(TokenFlag.THINNED)).any():
                     self.nonfinite_in_thinned.add(module)
             what = "NaN" if own["nan"][:, bad].any() else "Inf"
-            came_in = bad_tensors[makers.sources[number]].any()
+            came_in = tainted[makers.sources[number]].any()
             self.nonfinite.setdefault(
                 module,
                 HealthFinding(
@@ -120,7 +122,7 @@ class HealthScan:
                     position=position,
                     rank=rank,
                     message=f"The first {what} of the pass is here, in {int(bad.sum())} of "
-                    f"{spec.rows} rows." + (" Its input already held some." if came_in else ""),
+                    f"{spec.rows} rows." + (" Its input was not finite either." if came_in else ""),
                 ),
             )
 
