@@ -72,6 +72,12 @@ def test_a_run_alone_jumps_to_its_first_nan(page):
     states, place = trace(page, "states"), row_names(page).index("blocks.8.attention")
     assert (states[place - 1][11], states[place][11]) == (None, CellState.NONFINITE)
 
+    with page.expect_response("**/views/run/heatmap?*"):
+        page.set_viewport_size({"width": 1200, "height": page.viewport_size["height"]})
+    expect(page.locator(".heatmap")).to_have_attribute("aria-busy", "false")
+    expect(page.locator(".tooltip")).to_be_visible()
+    expect(page.locator(".tooltip")).to_contain_text("blocks.8.attentionw11position 11 · step 2")
+
 
 @pytest.mark.slow
 def test_checks_metrics_and_gradients(page):

@@ -40,11 +40,11 @@ export function createPointer(shown, { onPoint, onLeave, onOpen, onZoom }) {
     );
   }
 
-  function point(cell, event) {
+  function point(cell, event, scroll = !event) {
     current = cell;
     Object.assign(cursor.style, cellBox(cell, shown().size));
     cursor.hidden = false;
-    if (!event) cursor.scrollIntoView({ block: "nearest" });
+    if (scroll) cursor.scrollIntoView({ block: "nearest" });
     const box = cursor.getBoundingClientRect();
     onPoint(cell, event?.clientX ?? box.right, event?.clientY ?? box.bottom);
   }
@@ -132,6 +132,7 @@ export function createPointer(shown, { onPoint, onLeave, onOpen, onZoom }) {
   return {
     node,
     leave,
+    stay: () => (current && !cursor.hidden ? point(current, null, false) : leave()),
     focusOn({ row, column }) {
       node.focus({ preventScroll: true });
       point(within(row, column ?? 0));

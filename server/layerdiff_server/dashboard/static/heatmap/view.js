@@ -19,6 +19,8 @@ export const GRID_PARAMETERS = [
 ];
 const BIN_PIXELS = 3; // a lone bad bin must be wide enough to see
 
+const binsOf = ({ rows, columns }) => JSON.stringify([rows.edges, columns.edges]);
+
 /**
  * `load(query)` gives a heatmap, and `loadCell(query)` the worst cell of one of its bins.
  * `onOpen(cell)` follows a click. Call `refresh()` once the node is on the page.
@@ -42,6 +44,7 @@ export function createHeatmap({ load, loadCell, onOpen, stateNames, markName, pa
   let shown = null;
   let pointed = null;
   let loading = 0;
+  let seekingMark = false;
 
   async function refresh() {
     if (!node.isConnected) return;
@@ -69,8 +72,8 @@ export function createHeatmap({ load, loadCell, onOpen, stateNames, markName, pa
       return showInstead(empty("Nothing matches these filters", clear));
     }
     const size = measure(heatmap, width);
+    const sameBins = shown && binsOf(shown.heatmap) === binsOf(heatmap);
     shown = { heatmap, size, query };
-    pointer.leave();
     fill(message);
     node.classList.remove("vacant");
     fill(key, legend(heatmap, stateNames, markName));
@@ -84,6 +87,11 @@ export function createHeatmap({ load, loadCell, onOpen, stateNames, markName, pa
     stage.style.height = `${size.height + size.below + size.bottom}px`;
     body.style.paddingTop = `${size.top}px`;
     plot.style.top = `${-size.top}px`;
+    pointed = null; // its numbers may have changed
+    if (seekingMark && heatmap.marks.length) pointer.focusOn(heatmap.marks[0]);
+    else if (sameBins) pointer.stay();
+    else pointer.leave();
+    seekingMark = false;
     await draw(plot, () => figure(heatmap, size), { interactive: false });
   }
 
@@ -156,9 +164,9 @@ export function createHeatmap({ load, loadCell, onOpen, stateNames, markName, pa
   const resized = () => shown && stage.clientWidth !== shown.size.width && refresh();
   new ResizeObserver(debounce(resized, 120)).observe(stage);
 
-  async function pointAtMark() {
-    await refresh();
-    if (shown?.heatmap.marks.length) pointer.focusOn(shown.heatmap.marks[0]);
+  function pointAtMark() {
+    seekingMark = true; // a later refresh may overtake this one
+    refresh();
   }
 
   return { node, refresh, pointAtMark };
