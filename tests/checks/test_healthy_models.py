@@ -60,7 +60,9 @@ LAYERS = {
 
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("autocast", [False, True])
-def test_torch_layers_in_training(name, autocast):
+def test_torch_layers_in_training(name, autocast, monkeypatch):
+    if autocast and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its LSTM would raise
     model, x = LAYERS[name](), torch.randn(2, 6, 32)
 
     def run():

@@ -236,7 +236,8 @@ def test_which_tasks_keep_whole_tensors(record, config):
 
     assert not kept(config("statistics"))
     assert kept(config("statistics", tensor_list=["1.fc"])).keys() == {"1.fc", "0"}  # its input
-    assert (kept(config("tensor"))[""] == model(x).detach().reshape(6, 40).numpy()).all()
+    expected = model(x).detach().reshape(6, 40).numpy()  # on more threads, so it may round apart
+    np.testing.assert_allclose(kept(config("tensor"))[""], expected, rtol=0, atol=1e-5)
     assert not kept(config("overflow_check"))
     model[1].fc.bias.data[3] = float("inf")
     assert np.isinf(kept(config("overflow_check"))["1.fc"][:, 3]).all()

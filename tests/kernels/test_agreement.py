@@ -16,7 +16,11 @@ from tests.kernels.strategies import tensors
 
 EXAMPLES = int(os.environ.get("KERNEL_EXAMPLES", "60"))
 thorough = settings(
-    max_examples=EXAMPLES, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    max_examples=EXAMPLES,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 
 
