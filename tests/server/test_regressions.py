@@ -1,3 +1,5 @@
+from datetime import datetime, timedelta
+
 from sqlalchemy import update
 
 from layerdiff_server.store import schema
@@ -72,7 +74,8 @@ def test_filters(api):
     api.record("foreign", fault="layers.1", project="other")
     api.ok("PUT", "baseline", {"run": "base"})
     api.catch_up()
-    middle = api.ok("GET", "runs/late")["started_at"][:-2] + "Z"  # cut to 10 µs, so just before
+    late = datetime.fromisoformat(api.ok("GET", "runs/late")["started_at"].replace("Z", "+00:00"))
+    middle = (late - timedelta(microseconds=5)).isoformat()
 
     assert listed(api) == ["checked", "late", "early"]
     assert listed(api, limit=1, offset=1) == ["late"]
