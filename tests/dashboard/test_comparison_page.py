@@ -100,7 +100,7 @@ def test_hover_zoom_and_click_through_to_the_elements(page):
     page.mouse.down()
     page.mouse.move(*end)
     page.mouse.up()
-    assert "x=5-10" in page.url
+    expect(page).to_have_url(re.compile("x=5-10"))
     assert len(trace(page)[0]) == 5
 
     page.mouse.click(*cell_centre(page, CULPRIT, 1))
