@@ -103,7 +103,9 @@ def test_a_weight_that_is_two_percent_off_is_blamed_alone(venv, store, zoo_ids):
 
 
 def test_a_compiled_engine_starts_and_says_what_is_unseen(venv, store, tiny_model):
-    run, stderr = offline(venv, store, "compiled", tiny_model, OTHER_PROMPTS, enforce_eager=False)
+    # With or without the agent, 0.35's warm-up refuses kernels that Triton only interprets.
+    options = {"enforce_eager": False, "kernel_config": {"enable_jit_warmup": False}}
+    run, stderr = offline(venv, store, "compiled", tiny_model, OTHER_PROMPTS, **options)
     assert "Start vLLM with --enforce-eager" in stderr
     report = compare(store, replay(store, run), run)
     assert report.culprits == []
