@@ -65,9 +65,7 @@ def module_series(
 @router.get("/neighbours")
 def module_neighbours(ctx: Reader, pairing: Pair, module: Module) -> Response:
     run = pairing.candidate
-    inputs, consumers = _neighbours.get(
-        (run.pk, run.id, run.frames, module), lambda: neighbours(ctx.source(run), module)
-    )
+    inputs, consumers = _neighbours.get((run, module), lambda: neighbours(ctx.source(run), module))
     return answer({"inputs": inputs, "consumers": consumers})
 
 
@@ -80,8 +78,7 @@ def module_elements(
     baseline, candidate = map(ctx.source, runs)
     if not (baseline.keys_with_whole_tensors() and candidate.keys_with_whole_tensors()):
         return answer(None)  # known without reading a frame
-    key = module, *((run.pk, run.id, run.frames) for run in runs)
-    pair = _whole_pairs.get(key, lambda: whole_pair(baseline, candidate, module))
+    pair = _whole_pairs.get((module, *runs), lambda: whole_pair(baseline, candidate, module))
     if pair is None or not pair.baseline.size:
         return answer(None)
     texts = [token_text(token, compared.subject.texts) for token in pair.token_ids.tolist()]

@@ -115,19 +115,15 @@ def _curve(run: RunRecord, points: Iterable[_Point]) -> Curve:
     return Curve(run.name, [int(step) for step in kept[:, 0]], kept[:, 1].tolist())
 
 
-def _versions(runs: list[RunRecord]) -> tuple[tuple[int, str, int], ...]:
-    return tuple((run.pk, run.id, run.frames) for run in runs)
-
-
 def _gradients_of(store: Store, runs: list[RunRecord]) -> list[Gradient]:
     baseline = runs[1] if len(runs) > 1 else None
-    return _gradients.get(_versions(runs), lambda: gradients(store, runs[0], baseline))
+    return _gradients.get(tuple(runs), lambda: gradients(store, runs[0], baseline))
 
 
 def _gradient_subject(store: Store, runs: list[RunRecord], metric: str) -> Subject:
     differences = metric in GRADIENT_DIFFERENCES
     return _gradient_subjects.get(
-        (_versions(runs), differences),
+        (tuple(runs), differences),
         lambda: Subject(gradient_sheet(_gradients_of(store, runs), differences=differences)),
     )
 
@@ -139,4 +135,4 @@ def _metrics_of(store: Store, run: RunRecord) -> _Metrics:
             table[event.name][event.module].append((event.step, event.value))
         return table
 
-    return _metrics.get(_versions([run]), collect)
+    return _metrics.get(run, collect)
