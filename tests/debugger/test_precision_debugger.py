@@ -17,6 +17,7 @@ from layerdiff_core.errors import LayerdiffError
 from layerdiff_core.whole import whole_tensors
 from tests.support import tiny_models
 from tests.support.forked import compare
+from tests.support.torch_settings import setting
 
 IDS = tiny_models.ids(12)
 DOWN = "model.layers.1.mlp.down_proj"
@@ -236,8 +237,9 @@ def test_which_tasks_keep_whole_tensors(record, config):
 
     assert not kept(config("statistics"))
     assert kept(config("statistics", tensor_list=["1.fc"])).keys() == {"1.fc", "0"}  # its input
-    expected = model(x).detach().reshape(6, 40).numpy()  # on more threads, so it may round apart
-    np.testing.assert_allclose(kept(config("tensor"))[""], expected, rtol=0, atol=1e-5)
+    with setting(torch.set_num_threads, 1, torch.get_num_threads()):  # as in the recorded fork
+        expected = model(x).detach().reshape(6, 40).numpy()
+    assert (kept(config("tensor"))[""] == expected).all()
     assert not kept(config("overflow_check"))
     model[1].fc.bias.data[3] = float("inf")
     assert np.isinf(kept(config("overflow_check"))["1.fc"][:, 3]).all()

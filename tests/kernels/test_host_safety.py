@@ -1,6 +1,5 @@
 """The host's settings do not reach the kernels, and the kernels do not reach the host."""
 
-import contextlib
 import gc
 import multiprocessing
 import threading
@@ -13,20 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from layerdiff.kernels import Batch, UnreadableTensor, available_kernels, fingerprint, native
 from tests.kernels.reference import assert_rows, finish, summarize
+from tests.support.torch_settings import setting
 
 
 class RefusesOperators(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         raise AssertionError(f"the host's mode saw {func}")
-
-
-@contextlib.contextmanager
-def setting(change, value, usual):
-    change(value)
-    try:
-        yield
-    finally:
-        change(usual)
 
 
 HOST_SETTINGS = {
