@@ -15,15 +15,19 @@ from tests.support.requirements import missing
 REPOSITORY = Path(__file__).parents[2]
 
 
+def compose_program():
+    """Docker can be installed without its Compose plugin."""
+    for program in (["docker-compose"], ["docker", "compose"]):
+        if shutil.which(program[0]):
+            probe = subprocess.run([*program, "version"], capture_output=True)
+            if probe.returncode == 0:
+                return program
+    return missing("Docker Compose", "Install Docker's plugin, or docker-compose from conda-forge.")
+
+
 def compose_config(*flags, **variables):
-    if standalone := shutil.which("docker-compose"):
-        program = [standalone]
-    elif docker := shutil.which("docker"):
-        program = [docker, "compose"]
-    else:
-        missing("Docker Compose", "Install Docker, or docker-compose from conda-forge.")
     return subprocess.run(
-        [*program, "--env-file", os.devnull, *flags, "config", "--format", "json"],
+        [*compose_program(), "--env-file", os.devnull, *flags, "config", "--format", "json"],
         cwd=REPOSITORY,
         env={"PATH": os.environ["PATH"], **variables},
         capture_output=True,
