@@ -44,6 +44,7 @@ class _PassHeader(EventModel):
     whole: _Count
     context: dict[str, ContextValue]
     requests: tuple[str, ...]
+    time: float | None = Field(None, ge=0, le=1e11)
 
 
 class _Header(EventModel):
@@ -54,6 +55,7 @@ class _Header(EventModel):
     counts: _Count  # size in bytes
     passes: list[_PassHeader] = Field(max_length=limits.FRAME_PASSES)
     events: list[Event]
+    resumes_at: int = Field(0, ge=0, le=1 << 31)
 
 
 def encode_frame(frame: Frame) -> bytes:
@@ -72,6 +74,7 @@ def encode_frame(frame: Frame) -> bytes:
                 whole=len(item.whole),
                 context=item.context,
                 requests=item.requests,
+                time=item.time,
             )
         )
         arrays += [
@@ -91,6 +94,7 @@ def encode_frame(frame: Frame) -> bytes:
         counts=len(counts),
         passes=headers,
         events=frame.events,
+        resumes_at=frame.resumes_at,
     )
     head = zlib.compress(header.model_dump_json().encode(), 1)
     # A few rows at a time, so that a large frame's rows are in memory twice and not three times.
@@ -166,7 +170,7 @@ def _decode(data: bytes) -> Frame:
     ]
     if len(reader.rest):
         raise FrameError("The frame is longer than its header says.")
-    return Frame(header.run, header.stream, header.seq, passes, header.events)
+    return Frame(header.run, header.stream, header.seq, passes, header.events, header.resumes_at)
 
 
 def _open(data: bytes) -> tuple[int, _Reader]:
@@ -225,4 +229,5 @@ def _read_pass(reader: _Reader, header: _PassHeader, layout: Layout, rows: Rows)
         requests=header.requests,
         conditions=conditions,
         whole=bytes(reader.take(header.whole)),
+        time=header.time,
     )

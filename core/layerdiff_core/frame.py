@@ -50,6 +50,8 @@ class Frame:
     seq: int  # counted from 0 in its stream, so a gap is a lost frame
     passes: list[Pass] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
+    # The stream's absent frames below this number were left out on purpose, as by retention.
+    resumes_at: int = 0
 
     @property
     def key(self) -> FrameKey:

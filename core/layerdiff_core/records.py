@@ -122,6 +122,7 @@ class Pass:
     )
     # safetensors or empty. Keys are tensor indices; each is [stored rows, width] in its own dtype.
     whole: bytes = b""
+    time: float | None = None  # Unix time, on its process's clock; None if it was not recorded
 
     def rows_of(self, tensor: int) -> Rows:
         """A tensor's summaries, as [segments, rows]."""

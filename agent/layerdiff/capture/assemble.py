@@ -1,5 +1,6 @@
 """Builds a `Pass` from what the model's thread handed over. Runs on the background thread."""
 
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +41,7 @@ class Draft:
     chunks: list[Chunk] = field(default_factory=list)  # of a stray, which waits to be whole
     copies: dict[int, keeping.Copy] = field(default_factory=dict)  # by place in the log
     assembly: "Assembly | None" = None
+    began_at: float = field(default_factory=time.time)
 
     def can_join(self, other: "Draft") -> bool:
         same = (self.step, self.salt, self.context) == (other.step, other.salt, other.context)
@@ -77,6 +79,7 @@ class Assembly:
             context=draft.context | self._fed.context,
             requests=self._fed.requests,
             conditions=self._fed.conditions,
+            time=draft.began_at,
         )
         stored = {}
         if (total := int(plan.layout.row_starts[-1])) > _PASS_ROWS:
