@@ -127,3 +127,25 @@ def test_a_damaged_file_is_named_and_leaves_no_run(layerdiff, tmp_path):
     code, _, err = layerdiff("import", folder, "--run", "half")
     assert code == 2 and last.name in err
     assert "half" not in layerdiff("runs", "--json")[1]
+
+
+def sorted_copy(sample, folder, *names):
+    shutil.copytree(SAMPLES / sample / "target", folder)
+    for path in (path for name in names for path in folder.rglob(name)):
+        path.write_text(json.dumps(json.loads(path.read_text()), sort_keys=True))
+    return folder
+
+
+@pytest.mark.parametrize("sample", ["msprobe-statistics", "msprobe-tensor", "msprobe-mix"])
+def test_msprobe_with_sorted_keys_gives_the_same_report(layerdiff, report_of, tmp_path, sample):
+    culprits, layers = report_of(sample)
+    layerdiff("import", sorted_copy(sample, tmp_path / "dump", "dump.json"), "--run", "sorted")
+    report = json.loads(layerdiff("compare", "baseline", "sorted", "--json")[1])
+    assert [culprit["module"] for culprit in report["culprits"]] == culprits
+    assert {layer["module"]: layer for layer in report["layers"]} == layers
+
+
+def test_msprobe_with_no_order_left_is_refused_with_the_cause(layerdiff, tmp_path):
+    folder = sorted_copy("msprobe-statistics", tmp_path / "dump", "dump.json", "construct.json")
+    code, _, err = layerdiff("import", folder, "--run", "sorted")
+    assert code == 2 and "sorted keys" in " ".join(err.split())

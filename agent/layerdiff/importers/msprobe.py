@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from layerdiff.importers.dump import (
+    DumpError,
     Entry,
     Forward,
     Saved,
@@ -31,6 +32,7 @@ _BATCH_SLOTS = {
     "positions": "positions",
     "attention_mask": "mask",
 }
+_MAIN_SLOTS = ("input_ids", "hidden_states", "logits", "last_hidden_state")
 _NOT_CAUSAL = re.compile(r"(?i)encoder|bert|vision|visual|cross_?att")
 
 
@@ -56,12 +58,15 @@ def find_steps(folder: Path) -> list[Step]:
 
 
 def _read_step(path: Path, root: Path) -> list[Forward]:
-    data = _read_json(path, root).get("data")
+    content = _read_json(path, root)
+    data = content.get("data")
     if not isinstance(data, dict):
         raise damaged(path, 'it has no "data" object')
     construct_path = path.with_name("construct.json")
     construct = _read_json(construct_path, root) if construct_path.exists() else {}
     parents = {key: _parent_key(parent) for key, parent in construct.items()}
+    if _was_sorted(content) and _is_sorted(data) and len(data) > 1:
+        data = _in_order_of_completion(data, parents, path)
     reader = _Reader(path.parent / "dump_tensor_data", root)
     entries = {}
     for key, record in data.items():
@@ -85,6 +90,50 @@ def _read_json(path: Path, root: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise damaged(path, "it is not a JSON object")
     return content
+
+
+def _is_sorted(mapping: dict[str, Any]) -> bool:
+    return list(mapping) == sorted(mapping)
+
+
+def _was_sorted(content: dict[str, Any]) -> bool:
+    """msprobe writes "task" before "data", so only another program leaves the top level sorted."""
+    return len(content) > 1 and _is_sorted(content)
+
+
+def _in_order_of_completion(
+    data: dict[str, Any], parents: dict[str, str], path: Path
+) -> dict[str, Any]:
+    """The order of the keys was the order of the calls. construct.json lists siblings in it too."""
+    calls = [key for key in data if ".parameters_grad" not in key]
+    if _is_sorted(parents) or not all(key in parents for key in calls):
+        raise DumpError(
+            f"Cannot import {str(path)!r}: it was saved again with sorted keys, and the order of "
+            "its keys was the only record of the order of the calls. Nothing was imported. Import "
+            "the file as msprobe wrote it, or put msprobe's own construct.json beside it."
+        )
+    children: dict[str, list[str]] = defaultdict(list)
+    for key, parent in parents.items():
+        children[parent if parent in parents else ""].append(key)
+    last_first, waiting = [], children.pop("", [])
+    while waiting:
+        last_first.append(waiting.pop())
+        waiting += children.pop(last_first[-1], [])
+        stem, backward, number = last_first[-1].rpartition(".backward.")
+        if backward:  # a module's gradients come just before its backward call returns
+            last_first += [f"{stem}.parameters_grad.{number}", f"{stem}.parameters_grad"]
+    order = dict.fromkeys([*reversed(last_first), *data])
+    return {key: _main_first(data[key]) for key in order if key in data}
+
+
+def _main_first(node: Any, depth: int = 3) -> Any:
+    """Sorting also moved a call's main argument and result, which are known by coming first."""
+    if depth and isinstance(node, list):
+        return [_main_first(item, depth - 1) for item in node]
+    if depth and isinstance(node, dict):
+        keys = sorted(node, key=lambda key: key not in _MAIN_SLOTS)
+        return {key: _main_first(node[key], depth - 1) for key in keys}
+    return node
 
 
 def _parent_key(parent: object) -> str:
