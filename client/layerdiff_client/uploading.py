@@ -22,19 +22,24 @@ from layerdiff_core.frame import Frame, RunInfo, StreamInfo
 from layerdiff_core.stand_in import stand_in
 
 _DATABASE = "layerdiff.db"
+_SHORTEST_ID = 8  # as `layerdiff runs` prints it
 _FAILURES_IN_A_ROW = 5  # then it is the server that is at fault, not the frames
 
 
 class Upload:
     """A frame that fails does not hold up the others. `problems` says what was not sent."""
 
-    def __init__(self, server: Rest, store: Path, *, again: bool = False) -> None:
+    def __init__(
+        self, server: Rest, store: Path, *, again: bool = False, only: str | None = None
+    ) -> None:
+        """`only` is the id of the one run to send."""
         self.sent = 0
         self.runs: set[str] = set()
         self.problems: list[str] = []
         self._server = server
         self._store = store
         self._again = again
+        self._only = only
         self._failures = 0
         self._damaged: list[Path] = []
         self._run_infos: dict[str, RunInfo] = {}
@@ -46,7 +51,8 @@ class Upload:
         paths = list(spool.spooled_frames(self._store))
         if self._again:
             paths += spool.refused_frames(self._store)
-        has_database = bool(settings.given("DATABASE_URL")) or (self._store / _DATABASE).exists()
+        paths = [path for path in paths if self._only in (None, path.parent.name)]
+        has_database = _has_database(self._store)
         share = 0.5 if has_database else 1.0
         for done, path in enumerate(paths):
             progress(share * done / len(paths))
@@ -126,6 +132,7 @@ class Upload:
             return
         with closing(local):
             runs = [run for run in _spooled_runs(local) if self._again or not self._was_sent(run)]
+            runs = [run for run in runs if self._only in (None, run.id)]
             total, done = sum(run.frames for run in runs), 0
             for run in runs:
                 self._send_run(local, run, partial(_advance, progress, done, total))
@@ -157,6 +164,35 @@ class Upload:
     def _receipt(self, run: api.Run) -> Path:
         server = hashlib.sha256(str(self._server.server).encode()).hexdigest()[:16]
         return self._store / "uploaded" / server / run.id
+
+
+def find_local_run(store: Path, wanted: str) -> str:
+    """The id of the run that this machine recorded under a name, an id or the start of an id."""
+    names: dict[str, str] = {}
+    for path in (*spool.spooled_frames(store), *spool.refused_frames(store)):
+        if not names.setdefault(path.parent.name, ""):
+            with suppress(OSError):
+                frame = _decoded(path.read_bytes())
+                names[path.parent.name] = frame.run.name if frame else ""
+    if _has_database(store):
+        with suppress(ConfigurationError), closing(Rest(None, None, None, timeout=300)) as local:
+            names |= {run.id: run.name for run in _spooled_runs(local)}
+    by_id = [id_ for id_ in names if len(wanted) >= _SHORTEST_ID and id_.startswith(wanted.lower())]
+    found = by_id or [id_ for id_, name in names.items() if wanted and name == wanted]
+    if not found:
+        raise ConfigurationError(
+            f'Nothing of run "{wanted}" is in {store}. Either all of it has been sent, or it was '
+            "recorded with another LAYERDIFF_DIR."
+        )
+    if len(found) > 1:
+        raise ConfigurationError(
+            f'"{wanted}" names several runs in {store}. Give one id: {", ".join(found[:10])}.'
+        )
+    return found[0]
+
+
+def _has_database(store: Path) -> bool:
+    return bool(settings.given("DATABASE_URL")) or (store / _DATABASE).exists()
 
 
 def _stream_id(path: Path) -> str:

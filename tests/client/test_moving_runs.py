@@ -38,6 +38,21 @@ def test_upload_sends_the_spool_and_what_a_local_command_took_from_it(layerdiff,
     assert stored() == {"seen locally": 3, "spooled": 3}
 
 
+def test_upload_of_one_run_sends_no_other(layerdiff, project):
+    spool_run("private")
+    assert stored(server="") == {"private": 3}
+    wanted = spool_run("left over")[0].parent.name
+    spool_run("spooled too")
+    assert "3 frames of 1 run" in layerdiff("upload", "--run", wanted).out
+    assert stored() == {"left over": 3}
+    layerdiff("upload", "--run", "spooled too")
+    assert stored() == {"left over": 3, "spooled too": 3}
+    for unknown in ("", "nowhere"):
+        outcome = layerdiff("upload", "--run", unknown)
+        assert outcome.code == 2 and "Nothing of run" in outcome.err
+    assert "private" not in stored()
+
+
 @pytest.mark.parametrize("index", [0, -1])
 @pytest.mark.parametrize("alone", [False, True])
 def test_a_torn_file_is_set_aside_and_counted_in_the_report(layerdiff, project, index, alone):

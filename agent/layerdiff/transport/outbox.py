@@ -94,7 +94,7 @@ class Outbox:
         self._closed = True
         self._wake.set()
         if not sent and self._sender:
-            _report_unsent(self._sender)
+            _report_unsent(self._sender, self.run)
 
     def _connect(self) -> Sender | None:
         server = settings.text("SERVER")
@@ -103,7 +103,7 @@ class Outbox:
         try:
             return Sender(Link(server, self.run), settings.size("QUEUE_BYTES"), self._refused)
         except LayerdiffError as error:
-            warn_once("server", f"{error} Frames stay in the spool for `layerdiff upload`.")
+            warn_once("server", f"{error} Frames stay in the spool for `{_upload(self.run)}`.")
             return None
 
     def _emit(self, parcel: Parcel) -> None:
@@ -230,12 +230,17 @@ class Outbox:
             self._on_control(control)
 
 
-def _report_unsent(sender: Sender) -> None:
+def _upload(run: RunInfo) -> str:
+    """Runs hold prompts, so the advice sends this run and no other."""
+    return f"layerdiff upload --run {run.id}"
+
+
+def _report_unsent(sender: Sender, run: RunInfo) -> None:
     unsent = sender.unsent()
     spooled = sum(frame.path is not None for frame in unsent)
     parts = []
     if spooled:
-        parts.append(f"Frames left in the spool: {spooled}. Send them with `layerdiff upload`.")
+        parts.append(f"Frames left in the spool: {spooled}. Send them with `{_upload(run)}`.")
     if spooled < len(unsent):
         parts.append(f"Frames lost, since the spool could not take them: {len(unsent) - spooled}.")
     if parts:

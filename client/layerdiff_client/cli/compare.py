@@ -102,7 +102,8 @@ def _warn_of_unsent_frames(report: Report, *, streams: bool) -> None:
     waiting = {path.parent.name for path in unsent}
     for each in (report.baseline, report.candidate, report.noise):
         if each and each.id in waiting:
-            fix = " If its process has ended, send it with `layerdiff upload --again`."
+            upload = f"layerdiff upload --again --run {each.id}"
+            fix = f" If its process has ended, send it with `{upload}`."
             notify(
                 f'Part of "{each.name}" is still in the spool and was not compared.{fix * streams}'
             )
