@@ -9,6 +9,7 @@ _EXTRAS = {
     "server": (
         "alembic",
         "anyio",
+        "cachetools",
         "fastapi_offline",
         "fastapi",
         "plotly",

@@ -7,6 +7,10 @@ from layerdiff_core.errors import LayerdiffError
 _QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?(?:e\d{1,2})?)(?:([kmgt])i?)?b?")
+_AGE = re.compile(
+    r"([0-9]{1,5}(?:\.[0-9]+)?) *(seconds?|secs?|s|minutes?|mins?|m|hours?|h|days?|d|weeks?|w)"
+)
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
 class SettingError(LayerdiffError, ValueError):
@@ -63,6 +67,14 @@ def parse_size(text: str) -> int:
     if not match:
         raise SettingError("Write a size in bytes, such as 4096, 500MB or 2GiB.")
     return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+
+
+def parse_age(text: str) -> float:
+    """Seconds."""
+    match = _AGE.fullmatch(clean(text).lower())
+    if not match:
+        raise SettingError("Write it as 90m, 12h, 30d or 8w.")
+    return float(match[1]) * _SECONDS[match[2][0]]
 
 
 def format_size(size: float) -> str:

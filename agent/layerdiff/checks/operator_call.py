@@ -15,6 +15,7 @@ from layerdiff.checks.sampling import Cut, sample
 from layerdiff.checks.sandbox import Sandbox
 from layerdiff.checks.schemas import by_name, facts, has_kernel, written_tensors
 from layerdiff.checks.structure import map_arguments, tensors_in
+from layerdiff_core.rounding import TF32_ROUNDOFF
 
 _TOLERANCE_STEPS = 1
 # Their answers depend on the dtype by definition.
@@ -24,7 +25,7 @@ _SELECTING = frozenset({"topk", "sort", "max", "min", "kthvalue", "median"})
 # What follows their first result is scratch for the backward pass, and varies by device.
 _WITH_SCRATCH = ("_scaled_dot_product", "_norm", "_with_indices", "_loss_forward")
 _ATTENTION = "_scaled_dot_product"
-_ROUNDS_TO_TF32 = 2.0**-10
+_ROUNDS_TO_TF32 = 2 * TF32_ROUNDOFF
 
 
 class OperatorCall(Call):

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from layerdiff_core.rounding import TF32_ROUNDOFF, unit_roundoff
+
 WIDENED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-_TF32_EPS = 2.0**-10
+_TF32_EPS = 2 * TF32_ROUNDOFF
 # Half precision accumulates in float32, so a kernel rounds about once. float32 and float64
 # accumulate in their own precision, over thousands of terms.
 _ACCUMULATION = 128
@@ -50,7 +52,7 @@ class Precision:
 
 
 def _eps(dtype: torch.dtype) -> float:
-    return torch.finfo(dtype).eps
+    return 2 * unit_roundoff(str(dtype))
 
 
 def _step(dtype: torch.dtype) -> float:

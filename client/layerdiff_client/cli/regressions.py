@@ -2,14 +2,14 @@
 
 import argparse
 import re
+from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 
 from layerdiff_client.cli import common
 from layerdiff_client.cli.runs import local_time
 from layerdiff_core import api
-from layerdiff_core.typed_text import SettingError, clean
+from layerdiff_core.typed_text import SettingError, clean, parse_age
 
-_SECONDS = {"m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _NAMED = 3  # culprits and checks of each run
 
 
@@ -68,9 +68,9 @@ def _show(found: api.Regressions) -> None:
 
 def _moment(text: str) -> datetime:
     text = clean(text)
+    with suppress(SettingError, OverflowError):
+        return datetime.now(timezone.utc) - timedelta(seconds=parse_age(text))
     try:
-        if age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([mhdw])", text.lower()):
-            return datetime.now(timezone.utc) - timedelta(seconds=float(age[1]) * _SECONDS[age[2]])
         # Python 3.10 does not read a Z.
         return datetime.fromisoformat(re.sub("[Zz]$", "+00:00", text)).astimezone()
     except (ValueError, OverflowError):

@@ -7,7 +7,7 @@ from layerdiff_server.analysis.alignment import Alignment
 from layerdiff_server.analysis.blame import Charge
 from layerdiff_server.analysis.evidence import Mark
 from layerdiff_server.analysis.limits import finite_median
-from layerdiff_server.analysis.rounding import FLOAT32_STEP
+from layerdiff_server.analysis.rounding import FLOAT32_ROUNDOFF
 
 _INFERRED = (
     "It inherits too much error to be judged alone, but the pattern across layers says that the "
@@ -108,7 +108,7 @@ def _nature(charge: Charge, alignment: Alignment) -> list[Sign]:
         total, squares, count = offsets
         if count >= 4 and total @ total > 0.8 * squares * count:
             signs.append(("constant_offset", "It adds the same offset on every token."))
-    if (marks & int(Mark.SHARP)).any() and fault.node.step > FLOAT32_STEP:
+    if (marks & int(Mark.SHARP)).any() and fault.node.step > FLOAT32_ROUNDOFF:
         advice = "Its scores are so large that rounding may be the cause: try float32 here."
         signs.append(("large_scores", advice))
     if (marks & int(Mark.REPLICAS_DIFFER)).any():

@@ -11,7 +11,7 @@ from layerdiff_core.events import Fingerprint
 from layerdiff_core.operator_classes import classify
 from layerdiff_server.analysis.matching import Match
 from layerdiff_server.analysis.names import Names
-from layerdiff_server.analysis.rounding import FLOAT32_EPSILON, least_step, rounding_step
+from layerdiff_server.analysis.rounding import FLOAT32_EPSILON, least_roundoff, row_roundoff
 from layerdiff_server.analysis.run_index import RunIndex
 from layerdiff_server.analysis.sites import CallInfo, Site
 
@@ -77,7 +77,7 @@ def build_graph(
     """The nodes in order of execution."""
     weights = _Weights(names, baseline, candidate)
     hidden = _hidden_modules(matches, candidate)
-    least = max(least_step(baseline.environment), least_step(candidate.environment))
+    least = max(least_roundoff(baseline.environment), least_roundoff(candidate.environment))
     given: dict[CallInfo | None, list[Node]] = {None: []}
     made: dict[CallInfo | None, list[Node]] = {None: []}
 
@@ -116,7 +116,7 @@ def build_graph(
             match=match,
             owner=owner,
             sources=sources,
-            step=max(least, *map(rounding_step, dtypes | weights.dtypes(owner))),
+            step=max(least, *map(row_roundoff, dtypes | weights.dtypes(owner))),
             step_per_position=FLOAT32_EPSILON,
             hidden=unseen,
             is_router=site.main and _is_router(site),
@@ -124,7 +124,7 @@ def build_graph(
         )
         if node.from_leaf and any(not s.is_float for s in call.inputs):
             table = weights.dtypes(call, vectors_only=True)
-            rounded = (rounding_step(dtype) / 2 for dtype in table if dtype != "float32")
+            rounded = (row_roundoff(dtype) / 2 for dtype in table if dtype != "float32")
             node.step_per_position = max([FLOAT32_EPSILON, *rounded])
         nodes.append(node)
         if not site.is_output:

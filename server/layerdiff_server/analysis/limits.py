@@ -8,7 +8,7 @@ import numpy as np
 from layerdiff_core.rules import Rules
 from layerdiff_server.analysis.alignment import Alignment
 from layerdiff_server.analysis.graph import Node
-from layerdiff_server.analysis.rounding import FLOAT32_STEP
+from layerdiff_server.analysis.rounding import FLOAT32_ROUNDOFF
 from layerdiff_server.analysis.sites import Site
 
 
@@ -33,9 +33,9 @@ class Yardstick:
             errors = evidence.error[at][np.isfinite(evidence.error[at])]
             if len(errors):
                 self._by_site[node.match.option.baseline[0]] = MeasuredNoise(
-                    typical=max(float(np.median(errors)), FLOAT32_STEP),
+                    typical=max(float(np.median(errors)), FLOAT32_ROUNDOFF),
                     worst=float(errors.max()),
-                    own=max(finite_median(evidence.own[at]) or 0, FLOAT32_STEP),
+                    own=max(finite_median(evidence.own[at]) or 0, FLOAT32_ROUNDOFF),
                     gain=finite_median(gains[at]) or 1.0,
                     log_ratio=abs(finite_median(evidence.log_ratio[at]) or 0),
                 )

@@ -1,32 +1,26 @@
-"""How much error one step of healthy arithmetic can add."""
+"""How much error one healthy operation can add to a row."""
 
 from collections.abc import Mapping
-from functools import lru_cache
 
 from layerdiff_core.records import ContextValue
+from layerdiff_core.rounding import TF32_ROUNDOFF, unit_roundoff
 
-FLOAT32_EPSILON = 2.0**-23
-
-# The largest relative error of one rounding. float32's is instead what a long sum gathers when
-# its order changes, and float64 can do no better, because sketches are float32.
-_STEPS = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float8_e5m2": 2.0**-3, "float8": 2.0**-4}
-FLOAT32_STEP = 2.0**-18
-_INT8_STEP = 2.0**-7
+FLOAT32_EPSILON = 2 * unit_roundoff("float32")
+# What a long float32 sum gathers when its order changes. float64 can do no better here, because
+# sketches are float32.
+FLOAT32_ROUNDOFF = 64 * unit_roundoff("float32")
 
 
-@lru_cache(maxsize=64)
-def rounding_step(dtype: str) -> float:
-    if dtype in ("int8", "uint8"):
-        return _INT8_STEP
-    return next((step for name, step in _STEPS.items() if dtype.startswith(name)), FLOAT32_STEP)
+def row_roundoff(dtype: str) -> float:
+    return max(unit_roundoff(dtype), FLOAT32_ROUNDOFF)
 
 
-def least_step(environment: Mapping[str, ContextValue]) -> float:
-    """TF32 multiplies float32 numbers with float16's precision."""
+def least_roundoff(environment: Mapping[str, ContextValue]) -> float:
+    """The finest rounding that a run can have, which is TF32's where a GPU may use it."""
     on_gpu = not str(environment.get("device", "cpu")).lower().startswith("cpu")
     tf32 = any(
         "tf32" in key and value in (True, "tf32")
         for key, value in environment.items()
         if "matmul" in key
     )
-    return _STEPS["float16"] if on_gpu and tf32 else FLOAT32_STEP
+    return TF32_ROUNDOFF if on_gpu and tf32 else FLOAT32_ROUNDOFF

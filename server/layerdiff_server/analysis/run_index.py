@@ -1,10 +1,12 @@
 """One scan of a run's frames: its sites, where its tokens are, and what it reported."""
 
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from layerdiff_core.codec import decode_frame
@@ -49,8 +51,7 @@ class RunIndex:
         self.has_gradients = False
         self.scanned: set[FrameKey] = set()
         self._steps: dict[tuple[str, str], tuple[int, list[Structure]]] = {}
-        self._cache: OrderedDict[FrameKey, tuple[Frame, int]] = OrderedDict()
-        self._cached_bytes = 0
+        self._cache: LRUCache[FrameKey, tuple[Frame, int]] = LRUCache(CACHE_BYTES, itemgetter(1))
 
     def new_keys(self) -> list[FrameKey]:
         return sorted({FrameKey(*key) for key in self.source.frame_keys()} - self.scanned)
@@ -75,7 +76,6 @@ class RunIndex:
 
     def release(self) -> None:
         self._cache.clear()
-        self._cached_bytes = 0
 
     @property
     def frames_lost(self) -> int:
@@ -97,11 +97,7 @@ class RunIndex:
     def _frame(self, key: FrameKey) -> Frame:
         if key not in self._cache:
             data = self.source.read_frame(key)
-            self._cache[key] = decode_frame(data), len(data)
-            self._cached_bytes += len(data)
-            while self._cached_bytes > CACHE_BYTES and len(self._cache) > 1:
-                self._cached_bytes -= self._cache.popitem(last=False)[1][1]
-        self._cache.move_to_end(key)
+            self._cache[key] = decode_frame(data), min(len(data), CACHE_BYTES)
         return self._cache[key][0]
 
     def _note_events(self, frame: Frame) -> None:

@@ -5,7 +5,7 @@ import numpy as np
 from layerdiff_core.records import TokenFlag
 from layerdiff_core.report import Split
 from layerdiff_server.analysis.alignment import Alignment
-from layerdiff_server.analysis.rounding import rounding_step
+from layerdiff_server.analysis.rounding import row_roundoff
 from layerdiff_server.analysis.run_index import RunIndex
 from layerdiff_server.analysis.visits import Visit, Visits
 
@@ -17,7 +17,7 @@ _TIE_STEPS = 8
 def find_splits(alignment: Alignment) -> list[Split]:
     ours = _branches(alignment.candidate_visits, alignment.baseline_visits, alignment.compared)
     theirs = _branches(alignment.baseline_visits, alignment.candidate_visits, alignment.compared)
-    step = max((node.step for node in alignment.nodes), default=rounding_step("float32"))
+    step = max((node.step for node in alignment.nodes), default=row_roundoff("float32"))
     splits = []
     for stem, visit in ours.items():
         other = theirs.get(stem)

@@ -14,7 +14,7 @@ from layerdiff_server.analysis.blocks import Floats, joined_buckets
 from layerdiff_server.analysis.gather import Gathered
 from layerdiff_server.analysis.graph import Node
 from layerdiff_server.analysis.measure import Measured
-from layerdiff_server.analysis.rounding import rounding_step
+from layerdiff_server.analysis.rounding import row_roundoff
 from layerdiff_server.analysis.sites import Site
 
 _CONSIDERED = 7
@@ -97,7 +97,7 @@ def _plain_sums(count: int) -> Floats:
 
 
 def _tolerance(node: Node) -> float:
-    return 1.5 * max(rounding_step(site.spec.dtype) for site in node.match.option.baseline)
+    return 1.5 * max(row_roundoff(site.spec.dtype) for site in node.match.option.baseline)
 
 
 def _buckets(node: Node, side: Gathered, name: str) -> Floats:

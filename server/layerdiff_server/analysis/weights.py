@@ -8,7 +8,7 @@ from layerdiff_core.events import Fingerprint
 from layerdiff_core.rows import BUCKETS
 from layerdiff_core.sketch import squared_norm
 from layerdiff_server.analysis.names import Names
-from layerdiff_server.analysis.rounding import rounding_step
+from layerdiff_server.analysis.rounding import row_roundoff
 from layerdiff_server.analysis.run_index import RunIndex
 
 # A cast errs by under half a step on average; one sketch can overstate that by a third.
@@ -31,7 +31,7 @@ class WeightPair:
     def differs(self) -> bool:
         if self.candidate.nonfinite > self.baseline.nonfinite:
             return True
-        step = max(rounding_step(self.baseline.dtype), rounding_step(self.candidate.dtype))
+        step = max(row_roundoff(self.baseline.dtype), row_roundoff(self.candidate.dtype))
         return self.rel_l2 is not None and self.rel_l2 > _CAST_STEPS * min(step, 2.0**-8)
 
 

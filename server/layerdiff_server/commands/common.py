@@ -3,17 +3,13 @@
 import argparse
 import gc
 import logging
-import re
 import signal
 import threading
 from importlib import import_module
 
 from layerdiff_core.api import Retention
 from layerdiff_core.errors import LayerdiffError
-from layerdiff_core.typed_text import SettingError, clean, parse_size
-
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
-_WORDS = "seconds?|secs?|s|minutes?|mins?|m|hours?|h|days?|d|weeks?|w"
+from layerdiff_core.typed_text import SettingError, clean, parse_age, parse_size
 
 _OBJECTS_BETWEEN_COLLECTIONS = 5000
 
@@ -48,10 +44,10 @@ def log_to_stderr(*, requests: bool = False) -> None:
 
 
 def _age(text: str) -> float:
-    match = re.fullmatch(rf"([0-9]{{1,5}}(?:\.[0-9]+)?) *({_WORDS})", clean(text).lower())
-    if match is None:
-        raise LayerdiffError(f"--max-age {text!r} is not an age. Write it as 90m, 12h, 30d or 8w.")
-    return float(match[1]) * _SECONDS[match[2][0]]
+    try:
+        return parse_age(text)
+    except SettingError as error:
+        raise LayerdiffError(f"--max-age {text!r} is not an age. {error}") from None
 
 
 def _size(text: str) -> int:

@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from cachetools import TTLCache
+
 from layerdiff_core.errors import LayerdiffError
 from layerdiff_server.errors import UnavailableError
 from layerdiff_server.jobs.announcer import announce_if_standing
@@ -34,13 +36,12 @@ class _Progress:
 
     comparison: "Comparison"
     tiles: outcomes.TileSet = field(default_factory=outcomes.TileSet)
-    used_at: float = 0.0
 
 
 class Runner:
     def __init__(self, store: Store, metrics: Metrics) -> None:
         self._store, self._metrics = store, metrics
-        self._kept: dict[int, _Progress] = {}
+        self._kept: TTLCache[int, _Progress] = TTLCache(_KEPT_COMPARISONS, _KEPT_SECONDS)
         self._lock = threading.Lock()
         self.is_stopping = False
 
@@ -68,9 +69,7 @@ class Runner:
 
     def forget_idle(self) -> None:
         with self._lock:
-            recent = list(self._kept.items())[-_KEPT_COMPARISONS:]
-            since = time.monotonic() - _KEPT_SECONDS
-            self._kept = {pk: kept for pk, kept in recent if kept.used_at > since}
+            self._kept.expire()
 
     def _compare(self, lease: Lease, report_progress: Callable[[float], None]) -> None:
         store, started = self._store, time.monotonic()
@@ -93,10 +92,8 @@ class Runner:
                 announce_if_standing(store, connection, lease.pairing)
         self._metrics.comparisons.labels(report.verdict).observe(seconds)
         if is_live:
-            progress.used_at = time.monotonic()
             with self._lock:
                 self._kept[lease.row.pk] = progress
-            self.forget_idle()
 
     def _resumed(self, lease: Lease) -> _Progress | None:
         with self._lock:
