@@ -92,6 +92,6 @@ class Services:
         retention.sweep(self.store)
 
     def _health(self, run: RunRecord) -> list[HealthFinding]:
-        from layerdiff_server.analysis.health import health_findings
+        from layerdiff_server.analysis.health.scan import health_findings
 
         return health_findings(StoredRun(self.store, run))

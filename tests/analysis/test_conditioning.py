@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.accuracy.texts import image
-from layerdiff_server.analysis import alignment
+from layerdiff_server.analysis.align import alignment
 from tests.support import tiny_models as tiny
 from tests.support.forked import compare
 

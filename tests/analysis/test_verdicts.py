@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from layerdiff_core.events import Goodbye, Loss
-from layerdiff_server.analysis import alignment, evidence
+from layerdiff_server.analysis.align import alignment
+from layerdiff_server.analysis.blame import evidence
 from layerdiff_server.analysis.comparison import Comparison
 from layerdiff_server.analysis.detail import neighbours, whole_pair
-from layerdiff_server.analysis.health import health_findings
+from layerdiff_server.analysis.health.scan import health_findings
 from tests.support import tiny_models as tiny
 from tests.support.forked import compare
 from tests.support.synthetic import MemoryRun, synthetic_frames
@@ -66,9 +67,8 @@ def test_a_growing_run_gives_the_same_report_as_a_finished_one():
 
 
 def test_one_bad_token_survives_the_sampling_of_a_long_run(monkeypatch):
-    for module in (alignment, evidence):
-        monkeypatch.setattr(module, "FAIR_COLUMNS", 32)
-    monkeypatch.setattr(evidence, "SUSPICIOUS_COLUMNS", 8)
+    monkeypatch.setattr(evidence, "FAIR_TOKENS", 32)
+    monkeypatch.setattr(evidence, "SUSPICIOUS_TOKENS", 8)
     monkeypatch.setattr(alignment, "CHUNK_CELLS", 500)
     shape = {"tokens": 400, "per_frame": 1, "modules": 3}
     frames = list(synthetic_frames("long", noise=1e-7, **shape))

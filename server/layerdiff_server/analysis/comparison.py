@@ -2,14 +2,66 @@
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
+
+from layerdiff_core.records import TOKEN
 from layerdiff_core.report import CompareOptions, Report
-from layerdiff_server.analysis.alignment import Alignment
-from layerdiff_server.analysis.health import HealthScan
-from layerdiff_server.analysis.limits import UserLimits
-from layerdiff_server.analysis.reporting import write_report
-from layerdiff_server.analysis.run_index import RunIndex
-from layerdiff_server.analysis.source import RunSource
+from layerdiff_server.analysis.align.alignment import Alignment
+from layerdiff_server.analysis.align.pairing import TokenPair
+from layerdiff_server.analysis.blame.accepted import UserLimits
+from layerdiff_server.analysis.blame.attribution import Attribution
+from layerdiff_server.analysis.blame.evidence import EvidenceSample, describe_tokens
+from layerdiff_server.analysis.health.scan import HealthScan
+from layerdiff_server.analysis.measure.errors import measure
+from layerdiff_server.analysis.measure.logits import measure_divergences, output_of
+from layerdiff_server.analysis.read.run_index import RunIndex
+from layerdiff_server.analysis.read.source import RunSource
+from layerdiff_server.analysis.report.compared import Compared
+from layerdiff_server.analysis.report.reporting import write_report
+from layerdiff_server.analysis.report.tiling import make_tile
+from layerdiff_server.analysis.report.totals import Totals
 from layerdiff_server.analysis.tile import Tile
+
+
+class _Pipeline:
+    """One run against the baseline, chunk by chunk."""
+
+    def __init__(self, alignment: Alignment) -> None:
+        self.alignment = alignment
+        self.totals = Totals()
+        self._attribution = Attribution()
+        self._evidence = EvidenceSample()
+
+    def compare(self, token_pairs: list[TokenPair]) -> Tile | None:
+        ours, theirs = self.alignment.gather(token_pairs)
+        nodes = self.alignment.nodes
+        if not nodes:
+            return None
+        tokens = np.array([token_pair.candidate[0].token for token_pair in token_pairs], TOKEN)
+        described = describe_tokens(token_pairs, tokens)
+
+        measured = measure(nodes, ours, theirs)
+        divergences = measure_divergences(nodes, ours, theirs)
+
+        self._attribution.drop_shifted_positions(measured, tokens, ours, theirs)
+        evidence = self._attribution.weigh(self._site_count, described, measured, ours, theirs)
+        self._evidence.add(evidence)
+
+        self.totals.add(measured, divergences)
+        self.totals.add_tokens(measured, described)
+        output = output_of(divergences)
+        tile = make_tile(
+            token_pairs, tokens, measured, evidence, divergences[output] if output else None
+        )
+        return tile if tile.modules else None
+
+    def result(self) -> Compared:
+        evidence = self._evidence.merged(self._site_count)
+        return Compared(self.alignment, evidence, self.totals, self._attribution.offsets)
+
+    @property
+    def _site_count(self) -> int:
+        return len(self.alignment.candidate.table.sites)
 
 
 class Comparison:
@@ -27,15 +79,15 @@ class Comparison:
         self._baseline, self._candidate = RunIndex(baseline), RunIndex(candidate)
         self._noise_run = RunIndex(noise) if noise else None
         self._health = HealthScan()
-        self._alignment: Alignment | None = None
-        self._noise: Alignment | None = None
+        self._pipeline: _Pipeline | None = None
+        self._noise: Compared | None = None
 
     def advance(self, progress: Callable[[float], None] | None = None) -> Iterator[Tile]:
         """Compare the candidate's frames that have not been seen yet."""
-        alignment = self.alignment
-        chunks = list(alignment.advance(self._health.add))
-        for number, columns in enumerate(chunks):
-            if tile := alignment.compare(columns):
+        pipeline = self._started()
+        chunks = list(pipeline.alignment.advance(self._health.add))
+        for number, token_pairs in enumerate(chunks):
+            if tile := pipeline.compare(token_pairs):
                 yield tile
             if progress:
                 progress((number + 1) / len(chunks))
@@ -44,7 +96,7 @@ class Comparison:
 
     def is_current(self) -> bool:
         """Whether `advance` can go on from here. If not, make a new comparison."""
-        if self._alignment is None:
+        if self._pipeline is None:
             return True
         if self._baseline.new_keys() or (self._noise_run and self._noise_run.new_keys()):
             return False
@@ -57,24 +109,25 @@ class Comparison:
         late = any(
             k.stream == s and k.seq < seq for k in arrived[:1] for s, seq in self._candidate.scanned
         )
-        return not (spread or late or not self._alignment.compared)
+        return not (spread or late or not self._pipeline.totals.tokens)
 
     def report(self) -> Report:
         report = write_report(
-            self.alignment, self._noise, self._health, self._options, self._limits
+            self._started().result(), self._noise, self._health, self._options, self._limits
         )
         self._baseline.release()
         self._candidate.release()
         return report
 
-    @property
-    def alignment(self) -> Alignment:
-        if self._alignment is None:
+    def _started(self) -> _Pipeline:
+        if self._pipeline is None:
             self._baseline.scan()
+            module_map = self._options.module_map
             if self._noise_run:
-                self._noise = Alignment(self._baseline, self._noise_run, self._options.module_map)
-                for columns in self._noise.advance():
-                    self._noise.compare(columns)
+                noise = _Pipeline(Alignment(self._baseline, self._noise_run, module_map))
+                for token_pairs in noise.alignment.advance():
+                    noise.compare(token_pairs)
+                self._noise = noise.result()
                 self._noise_run.release()
-            self._alignment = Alignment(self._baseline, self._candidate, self._options.module_map)
-        return self._alignment
+            self._pipeline = _Pipeline(Alignment(self._baseline, self._candidate, module_map))
+        return self._pipeline

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from layerdiff_core.codec import decode_frame
 from layerdiff_core.frame import FrameKey
 from layerdiff_core.records import Layout
-from layerdiff_server.analysis.alignment import Alignment
-from layerdiff_server.analysis.blocks import places_of
-from layerdiff_server.analysis.run_index import RunIndex
-from layerdiff_server.analysis.sites import entries_and_exits
-from layerdiff_server.analysis.source import RunSource
+from layerdiff_server.analysis.align.alignment import Alignment
+from layerdiff_server.analysis.align.blocks import places_of
+from layerdiff_server.analysis.read.run_index import RunIndex
+from layerdiff_server.analysis.read.sites import entries_and_exits
+from layerdiff_server.analysis.read.source import RunSource
 
 _FRAMES_SEARCHED = 16
 _MOST_ELEMENTS = 16_000_000
@@ -38,13 +38,13 @@ def neighbours(source: RunSource, module: str) -> tuple[list[str], list[str]]:
 
 def _neighbours(layout: Layout, module: str) -> tuple[list[str], list[str]]:
     calls = layout.calls
-    makers: dict[int, int] = {}
+    producers: dict[int, int] = {}
     for index, is_output in entries_and_exits(layout):
         for _, tensor in calls[index].outputs if is_output else calls[index].inputs:
-            makers.setdefault(tensor, index if is_output else calls[index].parent)
+            producers.setdefault(tensor, index if is_output else calls[index].parent)
     own = next(call for call in calls if call.module == module)
     made = {tensor for _, tensor in own.outputs}
-    inputs = [calls[makers[t]].module for _, t in own.inputs if makers[t] >= 0]
+    inputs = [calls[producers[t]].module for _, t in own.inputs if producers[t] >= 0]
     consumers = [call.module for call in calls if made & {tensor for _, tensor in call.inputs}]
     if not consumers and own.parent >= 0:  # its parent's own code takes it
         consumers = [calls[own.parent].module]
@@ -60,8 +60,8 @@ def whole_pair(baseline: RunSource, candidate: RunSource, module: str) -> WholeP
         return None
     alignment = Alignment(reference, run, {})
     found: list[tuple[np.void, NDArray[Any], NDArray[Any]]] = []
-    for columns in alignment.advance():
-        ours, theirs = alignment.gather(columns)
+    for token_pairs in alignment.advance():
+        ours, theirs = alignment.gather(token_pairs)
         node = next(
             (n for n in alignment.nodes if n.site.main and n.site.call.label == module), None
         )
@@ -72,13 +72,13 @@ def whole_pair(baseline: RunSource, candidate: RunSource, module: str) -> WholeP
             continue
         c = np.stack([places_of(ours, block.candidate[0]) for block in blocks], axis=1).tolist()
         r = np.stack([places_of(theirs, block.baseline[0]) for block in blocks], axis=1).tolist()
-        for column, mine, other in zip(columns, c, r, strict=True):
+        for token_pair, mine, other in zip(token_pairs, c, r, strict=True):
             if all(p in ours.whole for p in mine) and all(p in theirs.whole for p in other):
                 rows = [
                     np.concatenate([s.whole[p] for p in ps])
                     for s, ps in ((theirs, other), (ours, mine))
                 ]
-                found.append((column.candidate[0].token, *rows))  # type: ignore[arg-type]
+                found.append((token_pair.candidate[0].token, *rows))  # type: ignore[arg-type]
         if found and len(found) * len(found[0][1]) >= _MOST_ELEMENTS:
             found = found[: max(_MOST_ELEMENTS // len(found[0][1]), 1)]
             break

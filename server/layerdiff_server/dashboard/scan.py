@@ -13,7 +13,7 @@ import numpy as np
 from layerdiff_core.codec import decode_frame
 from layerdiff_core.events import TokenTexts
 from layerdiff_core.frame import Frame, FrameKey
-from layerdiff_server.analysis.source import RunSource
+from layerdiff_server.analysis.read.source import RunSource
 from layerdiff_server.dashboard.grid.activations import PLANES, first_nonfinite, pass_parts
 from layerdiff_server.dashboard.grid.heatmap import Subject
 from layerdiff_server.dashboard.grid.measures import Array

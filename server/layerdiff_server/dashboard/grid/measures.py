@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from layerdiff_core import formulas
 from layerdiff_core.report import Precision
-from layerdiff_server.analysis.headroom import E4M3_MAX, FLOAT16_MAX
+from layerdiff_server.analysis.health.headroom import E4M3_MAX, FLOAT16_MAX
 from layerdiff_server.dashboard.grid.binning import Reader
 from layerdiff_server.dashboard.grid.sheet import Part
 from layerdiff_server.errors import InvalidError

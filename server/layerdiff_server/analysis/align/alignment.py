@@ -1,0 +1,71 @@
+"""One candidate run laid against the baseline, chunk by chunk, as its frames arrive."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from layerdiff_core.frame import Frame
+from layerdiff_server.analysis.align.gather import Gathered, gather
+from layerdiff_server.analysis.align.graph import MatchedTensor, build_graph
+from layerdiff_server.analysis.align.hypotheses import Hypotheses
+from layerdiff_server.analysis.align.matching import Match, match_sites
+from layerdiff_server.analysis.align.module_names import ModuleNames
+from layerdiff_server.analysis.align.occurrences import Conditions, Occurrences
+from layerdiff_server.analysis.align.pairing import TokenPair, pair_occurrences
+from layerdiff_server.analysis.align.views import Side
+from layerdiff_server.analysis.read.run_index import RunIndex
+from layerdiff_server.analysis.read.sites import TensorSite
+
+CHUNK_CELLS = 400_000  # sites × token pairs × ranks held at once
+_MOST_TOKEN_PAIRS = 1024
+_MATCH_ATTEMPTS = 3
+
+
+class Alignment:
+    def __init__(
+        self, baseline: RunIndex, candidate: RunIndex, module_map: Mapping[str, str | list[str]]
+    ) -> None:
+        self.baseline, self.candidate = baseline, candidate
+        conditions = Conditions(baseline)
+        self.baseline_occurrences = Occurrences(baseline, conditions)
+        self.baseline_occurrences.add(baseline.passes)
+        self.candidate_occurrences = Occurrences(candidate, conditions)
+        self._module_map = module_map
+        self.names = ModuleNames(baseline.table, candidate.table, module_map)
+        self.nodes: list[MatchedTensor] = []
+        self._matches: dict[TensorSite, Match] = {}
+        self._attempts: dict[TensorSite, int] = {}
+
+    def advance(self, watch: Callable[[Frame], None] | None = None) -> Iterator[list[TokenPair]]:
+        """The token pairs that are new, in chunks of bounded size."""
+        known = len(self.candidate.table.calls)
+        occurrences = self.candidate_occurrences.add(self.candidate.scan(watch))
+        if len(self.candidate.table.calls) > known:
+            self.names = ModuleNames(self.baseline.table, self.candidate.table, self._module_map)
+        token_pairs = pair_occurrences(occurrences, self.baseline_occurrences, self.names.roots)
+        cells = max(
+            len(run.table.sites) * len(run.ranks) for run in (self.baseline, self.candidate)
+        )
+        size = min(max(CHUNK_CELLS // max(cells, 1), 8), _MOST_TOKEN_PAIRS)
+        return (token_pairs[start : start + size] for start in range(0, len(token_pairs), size))
+
+    def gather(self, token_pairs: list[TokenPair]) -> tuple[Gathered, Gathered]:
+        """The candidate's rows and the baseline's, with any sites that are new matched."""
+        ours = gather(self.candidate, [token_pair.candidate for token_pair in token_pairs])
+        theirs = gather(self.baseline, [token_pair.baseline for token_pair in token_pairs])
+        candidate = Side(ours)
+        waiting = [
+            site
+            for site in self.candidate.table.sites
+            if site not in self._matches
+            and self._attempts.get(site, 0) < _MATCH_ATTEMPTS
+            and candidate.rank_slots(site)
+        ]
+        if waiting:
+            hypotheses = Hypotheses(self.names, self.baseline.table, self.candidate.table)
+            found = match_sites(waiting, hypotheses, candidate, Side(theirs))
+            for site in waiting:
+                if not any(hypothesis.certain for hypothesis in hypotheses.of(site)):
+                    self._attempts[site] = self._attempts.get(site, 0) + 1
+            if found:
+                self._matches |= found
+                self.nodes = build_graph(self._matches, self.names, self.baseline, self.candidate)
+        return ours, theirs

@@ -1,0 +1,66 @@
+"""Pairs each occurrence of a token in the candidate with the closest one in the baseline."""
+
+from dataclasses import dataclass
+
+from layerdiff_core.records import TokenFlag
+from layerdiff_server.analysis.align.occurrences import Occurrences, TokenOccurrence
+
+# A system prompt can recur thousands of times. Its first copies are as good as any.
+COPIES_CONSIDERED = 12
+
+
+@dataclass(eq=False, slots=True)
+class TokenPair:
+    """Each list has one entry, or rank slot, for each rank that saw the token, lowest first."""
+
+    candidate: list[TokenOccurrence]
+    baseline: list[TokenOccurrence]
+
+
+def pair_occurrences(
+    occurrences: list[TokenOccurrence], baseline: Occurrences, roots: dict[str, set[str]]
+) -> list[TokenPair]:
+    """`roots` gives the baseline's roots that can stand for each of the candidate's."""
+    groups: dict[tuple[int, int, frozenset[str]], list[TokenOccurrence]] = {}
+    for occurrence in occurrences:
+        if occurrence.prefix_hash in baseline.by_prefix:
+            family = frozenset(roots.get(occurrence.ref.root, ()))
+            groups.setdefault((occurrence.prefix_hash, occurrence.ordinal, family), []).append(
+                occurrence
+            )
+    by_rank: dict[int, dict[tuple[int, str], list[TokenOccurrence]]] = {}
+    token_pairs = []
+    for (prefix_hash, _, family), members in groups.items():
+        if prefix_hash not in by_rank:
+            by_rank[prefix_hash] = {}
+            for copy in baseline.by_prefix[prefix_hash]:
+                by_rank[prefix_hash].setdefault((copy.ref.rank, copy.ref.root), []).append(copy)
+        rank_slots = [
+            _closest(members[0], copies)
+            for (_, root), copies in sorted(by_rank[prefix_hash].items())
+            if root in family
+        ]
+        if rank_slots:
+            token_pairs.append(TokenPair(members, rank_slots))
+    return token_pairs
+
+
+def _closest(occurrence: TokenOccurrence, copies: list[TokenOccurrence]) -> TokenOccurrence:
+    """Prefer the copy that went through the same modules in the same way: it may be bit-equal."""
+    if len(copies) == 1:
+        return copies[0]
+    shape = len(occurrence.ref.tokens), occurrence.parts[0][1]
+    decode = occurrence.token["flags"] & int(TokenFlag.DECODE)
+
+    def distance(copy: TokenOccurrence) -> tuple[int, bool, bool, bool]:
+        return (
+            abs(copy.tensors_seen - occurrence.tensors_seen) * 8 // max(occurrence.tensors_seen, 1),
+            (len(copy.ref.tokens), copy.parts[0][1]) != shape,
+            bool(copy.token["flags"] & int(TokenFlag.DECODE) != decode),
+            copy.ordinal != occurrence.ordinal,
+        )
+
+    return min(
+        copies[occurrence.ordinal : occurrence.ordinal + 1] + copies[:COPIES_CONSIDERED],
+        key=distance,
+    )

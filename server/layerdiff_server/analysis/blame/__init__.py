@@ -1,0 +1,1 @@
+"""Stage 4: which modules add more error than noise explains."""

@@ -1,0 +1,1 @@
+"""What is wrong in one run, seen with no baseline."""

@@ -1,0 +1,1 @@
+"""Stage 3: the distance between matched rows, logits and weights."""

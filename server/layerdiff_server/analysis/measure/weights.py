@@ -1,0 +1,70 @@
+"""Weights that differ by more than a cast explains."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from layerdiff_core.events import Fingerprint
+from layerdiff_core.rows import BUCKETS
+from layerdiff_core.sketch import squared_norm
+from layerdiff_server.analysis.align.module_names import ModuleNames
+from layerdiff_server.analysis.read.run_index import RunIndex
+from layerdiff_server.analysis.rounding import row_roundoff
+
+# A cast errs by under half a step on average; one sketch can overstate that by a third.
+_CAST_STEPS = 1.25
+
+
+@dataclass(frozen=True)
+class WeightPair:
+    path: str  # as the candidate spells it
+    rank: int | None  # named only where the candidate has several
+    baseline: Fingerprint
+    candidate: Fingerprint
+    rel_l2: float | None  # an estimate; None where shapes or number formats rule it out
+
+    @property
+    def module(self) -> str:
+        return self.path.rpartition(".")[0]
+
+    @property
+    def differs(self) -> bool:
+        if self.candidate.nonfinite > self.baseline.nonfinite:
+            return True
+        step = max(row_roundoff(self.baseline.dtype), row_roundoff(self.candidate.dtype))
+        return self.rel_l2 is not None and self.rel_l2 > _CAST_STEPS * min(step, 2.0**-8)
+
+
+def pair_weights(names: ModuleNames, baseline: RunIndex, candidate: RunIndex) -> list[WeightPair]:
+    pairs = []
+    several = len({rank for _, rank in candidate.models}) > 1
+    for (root, rank), model in sorted(candidate.models.items()):
+        for path, ours in model.weights.items():
+            module, dot, name = path.rpartition(".")
+            for other_root, other in names.paths(root, module):
+                described = baseline.models.get((other_root, rank)) or baseline.model(other_root)
+                key = other + dot + name if other else name
+                theirs = described and (described.weights.get(key) or described.weights.get(path))
+                if theirs:
+                    distance = _distance(theirs, ours)
+                    pairs.append(
+                        WeightPair(path, rank if several else None, theirs, ours, distance)
+                    )
+                    break
+    return pairs
+
+
+def _distance(baseline: Fingerprint, candidate: Fingerprint) -> float | None:
+    floats = ["float" in w.dtype and "float8" not in w.dtype for w in (baseline, candidate)]
+    if baseline.shape != candidate.shape or (not all(floats) and baseline.dtype != candidate.dtype):
+        return None
+    if baseline.hash == candidate.hash:
+        return 0.0
+    error = abs(candidate.norm - baseline.norm)
+    sketched = not any(w.hash.startswith("statistics:") for w in (baseline, candidate))
+    if sketched and len(baseline.buckets) == len(candidate.buckets) == BUCKETS:
+        gap = np.array(candidate.buckets) - np.array(baseline.buckets)
+        size = int(np.clip(np.prod(baseline.shape, dtype=np.float64), 1, 2**50))
+        error = max(error, float(np.sqrt(squared_norm(gap, size))))
+    distance = error / (baseline.norm or candidate.norm or 1.0)
+    return distance if np.isfinite(distance) else None

@@ -1,0 +1,1 @@
+"""Stage 1: one scan of a run's frames, giving its tensor sites and where its tokens are."""

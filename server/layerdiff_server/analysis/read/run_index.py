@@ -1,0 +1,142 @@
+"""One scan of a run's frames: its sites, where its tokens are, and what it reported."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import itemgetter
+
+import numpy as np
+from cachetools import LRUCache
+from numpy.typing import NDArray
+
+from layerdiff_core.codec import decode_frame
+from layerdiff_core.events import Environment, GradientSummary, Loss, ModelDescription, Unseen
+from layerdiff_core.frame import Frame, FrameKey, StreamInfo
+from layerdiff_core.records import ContextValue, Pass, TokenFlag
+from layerdiff_core.rows import Rows
+from layerdiff_server.analysis.read.sites import CallKey, SiteTable, Structure
+from layerdiff_server.analysis.read.source import RunSource
+
+CACHE_BYTES = 48 << 20  # a decoded frame takes about twice its size
+
+
+@dataclass(eq=False, slots=True)
+class PassRef:
+    """A pass without its rows."""
+
+    frame: FrameKey
+    index: int
+    rank: int
+    root: str
+    step: int
+    structure: Structure
+    tokens: Rows
+    tensors_seen: NDArray[np.intp]  # for each token, how many tensors have a row for it
+    conditions: NDArray[np.float32]
+    context: dict[str, ContextValue]
+    requests: tuple[str, ...]
+
+
+class RunIndex:
+    def __init__(self, source: RunSource) -> None:
+        self.source = source
+        self.table = SiteTable()
+        self.passes: list[PassRef] = []
+        self.streams: dict[str, StreamInfo] = {}
+        self.environment: dict[str, ContextValue] = {}
+        self.models: dict[tuple[str, int], ModelDescription] = {}  # by root and rank
+        self.losses: list[Loss] = []
+        self.unseen: list[Unseen] = []
+        self.thinned = 0
+        self.has_gradients = False
+        self.scanned: set[FrameKey] = set()
+        self._steps: dict[tuple[str, str], tuple[int, list[Structure]]] = {}
+        self._cache: LRUCache[FrameKey, tuple[Frame, int]] = LRUCache(CACHE_BYTES, itemgetter(1))
+
+    def new_keys(self) -> list[FrameKey]:
+        return sorted({FrameKey(*key) for key in self.source.frame_keys()} - self.scanned)
+
+    def scan(self, watch: Callable[[Frame], None] | None = None) -> list[PassRef]:
+        """Take in the frames that have arrived since the last scan, and return their passes."""
+        known, keys = len(self.passes), self.new_keys()
+        for key in keys:
+            if key.stream not in self.streams:
+                self.streams[key.stream] = self._frame(key).stream
+        for key in sorted(keys, key=lambda key: self.streams[key.stream].rank):
+            frame = self._frame(key)
+            self._note_events(frame)
+            self.passes += [self._refer(frame, index) for index in range(len(frame.passes))]
+            self.scanned.add(key)
+            if watch:
+                watch(frame)
+        return self.passes[known:]
+
+    def load(self, ref: PassRef) -> Pass:
+        return self._frame(ref.frame).passes[ref.index]
+
+    def release(self) -> None:
+        self._cache.clear()
+
+    @property
+    def frames_lost(self) -> int:
+        """A dropped frame leaves a gap and is counted later. A killed process does neither."""
+        last: dict[str, int] = {}
+        for stream, seq in self.scanned:
+            last[stream] = max(seq, last.get(stream, 0))
+        gaps = sum(seq + 1 for seq in last.values()) - len(self.scanned)
+        return max(gaps, sum(loss.frames for loss in self.losses))
+
+    @property
+    def ranks(self) -> set[int]:
+        return {ref.rank for ref in self.passes}
+
+    def model(self, root: str) -> ModelDescription | None:
+        """As its lowest rank describes it."""
+        return next((self.models[key] for key in sorted(self.models) if key[0] == root), None)
+
+    def _frame(self, key: FrameKey) -> Frame:
+        if key not in self._cache:
+            data = self.source.read_frame(key)
+            self._cache[key] = decode_frame(data), min(len(data), CACHE_BYTES)
+        return self._cache[key][0]
+
+    def _note_events(self, frame: Frame) -> None:
+        for event in frame.events:
+            if isinstance(event, Environment):
+                self.environment = event.values | self.environment
+            elif isinstance(event, ModelDescription):
+                self.models.setdefault((event.root, frame.stream.rank), event)
+            elif isinstance(event, Loss):
+                self.losses.append(event)
+            elif isinstance(event, Unseen) and event not in self.unseen:
+                self.unseen.append(event)
+            elif isinstance(event, GradientSummary):
+                self.has_gradients = True
+
+    def _refer(self, frame: Frame, index: int) -> PassRef:
+        item = frame.passes[index]
+        step, parts = self._steps.get((frame.stream.id, item.root), (-1, []))
+        if step != item.step:
+            parts = []
+        # Only bare dumps are cut into several passes that continue one another.
+        earlier: Counter[CallKey] = sum((p.calls for p in parts if not item.root), Counter())
+        structure = self.table.structure(item.root, item.layout, earlier)
+        self._steps[frame.stream.id, item.root] = item.step, [*parts, structure]
+
+        flags = item.tokens["flags"]
+        self.thinned += int(np.count_nonzero(flags & int(TokenFlag.THINNED)))
+        tensors_seen = np.bincount(structure.axes, minlength=len(item.axes)) @ (item.axes >= 0)
+        tensors_seen[(flags & int(TokenFlag.PADDING)) != 0] = 0
+        return PassRef(
+            frame=frame.key,
+            index=index,
+            rank=frame.stream.rank,
+            root=item.root,
+            step=item.step,
+            structure=structure,
+            tokens=item.tokens.copy(),  # a view would keep the frame's bytes alive
+            tensors_seen=tensors_seen,
+            conditions=item.conditions.copy(),
+            context=item.context,
+            requests=item.requests,
+        )

@@ -1,0 +1,16 @@
+"""All that a report is written from."""
+
+from dataclasses import dataclass
+
+from layerdiff_server.analysis.align.alignment import Alignment
+from layerdiff_server.analysis.blame.attribution import Offsets
+from layerdiff_server.analysis.blame.evidence import Evidence
+from layerdiff_server.analysis.report.totals import Totals
+
+
+@dataclass(frozen=True, eq=False)
+class Compared:
+    alignment: Alignment
+    evidence: Evidence
+    totals: Totals
+    offsets: Offsets

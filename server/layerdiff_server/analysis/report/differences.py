@@ -1,0 +1,94 @@
+"""How the two runs differ in environment, config and weights."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from pydantic import JsonValue
+
+from layerdiff_core.events import Fingerprint
+from layerdiff_core.report import Difference
+from layerdiff_server.analysis.align.alignment import Alignment
+from layerdiff_server.analysis.measure.weights import WeightPair
+
+_MOST_WEIGHTS = 200
+
+
+def differences(alignment: Alignment, weights: list[WeightPair]) -> list[Difference]:
+    baseline, candidate = alignment.baseline, alignment.candidate
+    found = [
+        Difference(kind="environment", key=key, baseline=theirs, candidate=ours)
+        for key, theirs, ours in _changed(baseline.environment, candidate.environment)
+    ]
+    for root, others in alignment.names.roots.items():
+        ours = candidate.model(root)
+        theirs = next(filter(None, map(baseline.model, sorted(others))), None)
+        if ours and theirs:
+            configs = [
+                _flat({"class": m.root, "source": m.source, **m.config}) for m in (theirs, ours)
+            ]
+            if not (ours.config and theirs.config):  # one engine keeps it elsewhere
+                configs = [{"class": m.root} for m in (theirs, ours)]
+            found += [
+                Difference(kind="config", key=key, baseline=before, candidate=after)
+                for key, before, after in _changed(*configs)
+            ]
+    return found + list(_weight_differences(weights))
+
+
+def _changed(
+    baseline: Mapping[str, JsonValue], candidate: Mapping[str, JsonValue]
+) -> list[tuple[str, JsonValue, JsonValue]]:
+    triples = (
+        (k, _strict(baseline.get(k)), _strict(candidate.get(k)))
+        for k in sorted({*baseline, *candidate})
+    )
+    return [(key, theirs, ours) for key, theirs, ours in triples if theirs != ours]
+
+
+def _strict(value: JsonValue) -> JsonValue:
+    if isinstance(value, list):
+        return [_strict(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _flat(config: Mapping[str, JsonValue], prefix: str = "") -> dict[str, JsonValue]:
+    flat: dict[str, JsonValue] = {}
+    for key, value in config.items():
+        flat |= (
+            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat
+
+
+def _weight_differences(weights: list[WeightPair]) -> Iterator[Difference]:
+    casts: Counter[tuple[str, str]] = Counter()
+    changed: list[tuple[WeightPair, str]] = []
+    for pair in weights:
+        if pair.differs:
+            size = "holds NaN or Inf" if not pair.rel_l2 else f"differs by about {pair.rel_l2:.2%}"
+            changed.append((pair, size))
+        elif pair.rel_l2 is None and pair.rank is None:
+            changed.append((pair, "another shape or number format; values not compared"))
+        elif pair.baseline.dtype != pair.candidate.dtype:
+            casts[pair.baseline.dtype, pair.candidate.dtype] += 1
+    for pair, note in changed[:_MOST_WEIGHTS]:
+        yield Difference(
+            kind="weight",
+            key=pair.path,
+            baseline=_described(pair.baseline),
+            candidate=_described(pair.candidate),
+            note=note + ("" if pair.rank is None else f" on rank {pair.rank}"),
+        )
+    if len(changed) > _MOST_WEIGHTS:
+        key = f"{len(changed) - _MOST_WEIGHTS} more weights"
+        yield Difference(kind="weight", key=key, baseline=None, candidate=None, note="also differ")
+    for (theirs, ours), count in casts.items():
+        key = f"{count} weights" if count > 1 else "1 weight"
+        yield Difference(kind="weight", key=key, baseline=theirs, candidate=ours, note="cast only")
+
+
+def _described(weight: Fingerprint) -> str:
+    return f"{weight.dtype}{weight.shape}, norm {weight.norm:.6g}"

@@ -1,0 +1,221 @@
+"""Each culprit's case in plain words."""
+
+import numpy as np
+
+from layerdiff_core.report import Culprit
+from layerdiff_server.analysis.blame.evidence import Mark
+from layerdiff_server.analysis.blame.suspects import Suspect
+from layerdiff_server.analysis.medians import finite_median
+from layerdiff_server.analysis.report.compared import Compared
+from layerdiff_server.analysis.rounding import FLOAT32_ROUNDOFF
+
+_INFERRED = (
+    "It inherits too much error to be judged alone, but the pattern across layers says that the "
+    "first layer's fault repeats here."
+)
+_MAY_REPEAT = "Later layers may have the same fault: they inherit too much error to tell."
+
+Sign = tuple[str, str]  # its name and its sentence
+
+
+def culprit_of(suspect: Suspect, compared: Compared) -> Culprit:
+    evidence, fault = compared.evidence, suspect.fault
+    at, affected = fault.node.site.id, fault.affected
+    error = finite_median(evidence.own[at][affected])
+    gain = finite_median(fault.gains[affected]) if suspect.cause == "gain" else None
+    rank = _rank(suspect, compared)
+    signs = [
+        *([("inferred_repeat", _INFERRED)] if suspect.cause == "repeat" else []),
+        *_nature(suspect, compared),
+        *_extent(suspect, compared),
+        *([("one_rank", f"Only on rank {rank}.")] if rank is not None else []),
+        *_weights(suspect),
+        *([("may_repeat", _MAY_REPEAT)] if suspect.may_repeat else []),
+    ]
+    sentences = [
+        _headline(suspect, error, gain),
+        *(sentence for _, sentence in signs),
+        _caveat(suspect),
+    ]
+    label = suspect.call.label
+    return Culprit(
+        module=label.rpartition(":")[0]
+        if suspect.call.key.kind == "operator" and ":" in label
+        else label,
+        cls=suspect.call.cls,
+        first_position=int(evidence.token_pairs["position"][affected].min())
+        if affected.any()
+        else None,
+        explanation=" ".join(filter(None, sentences)),
+        signs=[name for name, _ in signs],
+        rel_l2=error,
+        gain=gain or None,
+        tokens_affected=int(affected.sum()),
+        rank=rank,
+    )
+
+
+def percent(fraction: float) -> str:
+    return f"{fraction:.0%}" if fraction >= 0.1 else f"{100 * fraction:.2g}%"
+
+
+def _headline(suspect: Suspect, error: float | None, gain: float | None) -> str:
+    site, call = suspect.fault.node.site, suspect.call
+    if suspect.cause == "unreduced":
+        return "Its output stays a partial sum on each rank: an all-reduce is missing."
+    if suspect.cause == "integers":
+        return (
+            f"It gives {site.call.label} other integers than the baseline does, such as positions."
+        )
+    if suspect.fault.node.is_decision:
+        return "It chooses differently far more often than near ties explain."
+    if site.call is not call:
+        place = "output" if site.is_output else "input"
+        subject = f"Its own code adds error: the {place} of {site.call.label} is"
+    elif call.key.kind == "operator":
+        subject = f"The result of its {call.cls} operator is"
+    else:
+        subject = "Its own code adds error: its output is" if call.children else "Its output is"
+    if error is None:
+        return ""
+    bound = "at least" if suspect.fault.node.match.blocks[0].statistics_only else "about"
+    sentence = f"{subject} {bound} {percent(error)} off"
+    if suspect.limit is not None:
+        return f"{sentence}, over its limit of {percent(suspect.limit)}."
+    if gain and gain >= 2:
+        return f"{sentence}, {gain:,.0f} times what its inputs and rounding explain."
+    return sentence + "."
+
+
+def _nature(suspect: Suspect, compared: Compared) -> list[Sign]:
+    evidence, fault = compared.evidence, suspect.fault
+    at, affected = fault.node.site.id, fault.affected
+    if suspect.cause in ("unreduced", "integers") or fault.node.is_decision:
+        return [({"unreduced": "missing_all_reduce"}.get(suspect.cause, "other_choices"), "")]
+    marks = evidence.marks[at][affected]
+    signs = []
+    if np.isinf(evidence.own[at][affected]).any():
+        signs.append(("nonfinite", "The first NaN or Inf appears here, from finite inputs."))
+    elif np.mean((marks & int(Mark.ALL_ZERO)) != 0) > 0.9:
+        signs.append(("all_zero", "The output is all zeros."))
+    elif fault.node.match.blocks[0].statistics_only:
+        if shift := finite_median(evidence.log_ratio[at][affected]):
+            signs.append(("norm_ratio", f"Its norm is {np.exp(shift):.2f} times the baseline's."))
+    elif (ratio := _constant_gain(suspect, compared)) is not None:
+        digits = 2 if abs(ratio - 1) >= 0.015 else 4
+        signs.append(("constant_gain", f"It has a constant gain of {ratio:.{digits}f}."))
+    elif offsets := compared.offsets.get(fault.node.site):
+        total, squares, count = offsets
+        if count >= 4 and total @ total > 0.8 * squares * count:
+            signs.append(("constant_offset", "It adds the same offset on every token."))
+    if (marks & int(Mark.SHARP)).any() and fault.node.unit_roundoff > FLOAT32_ROUNDOFF:
+        advice = "Its scores are so large that rounding may be the cause: try float32 here."
+        signs.append(("large_scores", advice))
+    if (marks & int(Mark.REPLICAS_DIFFER)).any():
+        signs.append(("replicas_disagree", "Its replicas disagree across ranks."))
+    return signs
+
+
+def _constant_gain(suspect: Suspect, compared: Compared) -> float | None:
+    evidence, fault = compared.evidence, suspect.fault
+    at = fault.node.site.id
+    ratios = evidence.log_ratio[at][fault.affected]
+    shift = finite_median(ratios)
+    error = finite_median(evidence.own[at][fault.affected])
+    if not shift or not error or (finite_median(np.abs(ratios - shift)) or 0) > 0.2 * abs(shift):
+        return None
+    ratio = float(np.exp(shift))
+    return ratio if abs(ratio - 1) > 0.7 * error else None
+
+
+def _extent(suspect: Suspect, compared: Compared) -> list[Sign]:
+    token_pairs, fault = compared.evidence.token_pairs, suspect.fault
+    affected, spared = fault.affected, fault.judged & ~fault.affected
+    count, total = int(affected.sum()), int(fault.judged.sum())
+    positions, decode = token_pairs["position"], token_pairs["decode"]
+    signs: list[Sign] = []
+    context = ", ".join(f"{key}={value}" for key, value in suspect.call.key.context)
+    if context:
+        signs.append(("context", f"It is the dump with {context}."))
+    if not count or (
+        count >= 0.9 * total and not (decode[spared].any() and not decode[affected].any())
+    ):
+        return signs
+    first = int(positions[affected].min())
+    later = fault.judged & (positions >= first)
+    if count == 1:
+        return [*signs, ("one_token", f"Only one token is affected, at position {first}.")]
+    if (expert := _shared_choice(suspect, compared)) is not None:
+        return [*signs, ("one_expert", f"Only the tokens sent to expert {expert} are affected.")]
+    if decode[affected].all() and not decode[spared].all():
+        return [
+            *signs,
+            ("decode_only", f"It is decode only, from position {first}: prefill is right."),
+        ]
+    if (
+        not decode[affected].any()
+        and decode[spared].any()
+        and count >= 0.8 * (fault.judged & ~decode).sum()
+    ):
+        return [*signs, ("prefill_only", "It is prefill only: decode is right.")]
+    if first > 2 and count >= 0.8 * later.sum():
+        return [*signs, ("from_position", f"It is wrong from position {first} on.")]
+    requests = token_pairs["request"]
+    if len(set(requests[affected])) == 1 < len(set(requests[fault.judged & ~decode])):
+        return [*signs, ("one_sequence", f"Only one sequence is affected, in {count} tokens.")]
+    return [*signs, ("some_tokens", f"It stands out in {count} of {total} tokens.")]
+
+
+def _shared_choice(suspect: Suspect, compared: Compared) -> int | None:
+    """An expert that all the affected tokens went to, and few of the others."""
+    fault = suspect.fault
+    for source in fault.node.sources:
+        choices = compared.evidence.choices.get(source.site.id)
+        choices = next(
+            (
+                compared.evidence.choices[t.id]
+                for t in source.site.twins
+                if t.id in compared.evidence.choices
+            ),
+            choices,
+        )
+        if choices is None:
+            continue
+        first = choices[fault.affected][0]
+        shares = [
+            (chose[fault.affected].sum() / chose[fault.judged].sum(), int(expert))
+            for expert in first[~np.isnan(first)]
+            if (chose := (choices == expert).any(axis=1))[fault.affected].all()
+        ]
+        if shares and max(shares)[0] >= 0.4:
+            return max(shares)[1]
+    return None
+
+
+def _rank(suspect: Suspect, compared: Compared) -> int | None:
+    if len(compared.alignment.candidate.ranks) == 1 or suspect.cause == "unreduced":
+        return None
+    by_weight = {pair.rank for pair in suspect.weights}
+    if len(by_weight) == 1:
+        return by_weight.pop()
+    ranks = compared.evidence.rank[suspect.fault.node.site.id][suspect.fault.affected]
+    values, counts = np.unique(ranks, return_counts=True)
+    if len(ranks) and counts.max() >= 0.85 * len(ranks) and values[counts.argmax()] >= 0:
+        return int(values[counts.argmax()])
+    return None
+
+
+def _weights(suspect: Suspect) -> list[Sign]:
+    parts = dict.fromkeys(
+        pair.path.rpartition(".")[2] + (f" by about {percent(pair.rel_l2)}" if pair.rel_l2 else "")
+        for pair in suspect.weights
+    )
+    return [("weights_differ", f"Its weights differ: {', '.join(parts)}.")] if parts else []
+
+
+def _caveat(suspect: Suspect) -> str:
+    if not suspect.fault.node.uncompared_modules or suspect.cause != "gain" or suspect.weights:
+        return ""
+    if not suspect.call.inputs:
+        return "Its inputs were not recorded, so the fault may lie just before it."
+    return "The fault may be in a module inside it that was not compared."

@@ -1,0 +1,104 @@
+"""Turning one measured chunk into a tile."""
+
+import numpy as np
+
+from layerdiff_core.records import ContextValue, TokenFlag
+from layerdiff_core.rows import Rows
+from layerdiff_server.analysis.align.graph import MatchedTensor
+from layerdiff_server.analysis.align.pairing import TokenPair
+from layerdiff_server.analysis.blame.evidence import Evidence, Mark
+from layerdiff_server.analysis.measure.errors import Measured
+from layerdiff_server.analysis.measure.logits import Divergence
+from layerdiff_server.analysis.tile import COLUMN, CellState, Tile
+
+
+def make_tile(
+    token_pairs: list[TokenPair],
+    tokens: Rows,
+    measured: Measured,
+    evidence: Evidence,
+    output: Divergence | None,
+) -> Tile:
+    d = measured.distances
+    state = np.select(
+        [~d.compared, d.nonfinite, d.all_zero, d.identical],
+        [CellState.NOT_COMPARED, CellState.NONFINITE, CellState.ALL_ZERO, CellState.IDENTICAL],
+        CellState.DIFFERS,
+    ).astype(np.uint8)
+
+    # A module that is called several times shows its worst call for each token.
+    shown: dict[str, np.ndarray[tuple[int], np.dtype[np.intp]]] = {}
+    every = np.arange(len(token_pairs))
+    badness = np.nan_to_num(measured.rel_l2, nan=-1)
+    compared = np.asarray(d.compared.any(axis=1))
+    for node, row_set in measured.row_sets.items():
+        if node.site.main and compared[row_set]:
+            row_sets = shown.setdefault(node.site.call.label, np.full(len(token_pairs), row_set))
+            row_sets[badness[row_set] > badness[row_sets, every]] = row_set
+    cells = (
+        np.array(list(shown.values()), np.intp).reshape(-1, len(token_pairs)) * len(token_pairs)
+        + every
+    )
+
+    with np.errstate(all="ignore"):
+        sources = {
+            "rel_l2": measured.rel_l2,
+            "norm_ratio": np.where(
+                d.baseline + d.candidate > 0, np.sqrt(d.candidate / d.baseline), 1
+            ),
+            "max_abs_lower": d.max_abs,
+            "baseline_norm": np.sqrt(d.baseline),
+            "baseline_min": d.baseline_min,
+            "baseline_max": d.baseline_max,
+            "candidate_min": d.candidate_min,
+            "candidate_max": d.candidate_max,
+        }
+        metrics = {name: values.astype(np.float32).take(cells) for name, values in sources.items()}
+    metrics["added"] = _added(list(shown), measured.producers, evidence)
+    state = state.take(cells)
+    for values in metrics.values():
+        values[state == CellState.NOT_COMPARED] = np.nan
+    table, requests, contexts = _column_table(token_pairs, tokens, output)
+    return Tile(list(shown), table, requests, contexts, state, metrics)
+
+
+def _added(
+    modules: list[str], producers: list[MatchedTensor], evidence: Evidence
+) -> np.ndarray[tuple[int, ...], np.dtype[np.float32]]:
+    is_sum = (evidence.marks & int(Mark.SUM)) != 0
+    with np.errstate(invalid="ignore"):
+        excess = evidence.own - np.where(is_sum, 0, evidence.inherited)
+    excess[(evidence.marks & int(Mark.EXCUSED)) != 0] = 0
+    added = np.zeros((len(modules), len(evidence.token_pairs)), np.float32)
+    row = {label: number for number, label in enumerate(modules)}
+    for node in producers:
+        if node.owner and node.owner.label in row and not node.is_decision:
+            at = row[node.owner.label]
+            added[at] = np.fmax(added[at], excess[node.site.id])
+    return added
+
+
+def _column_table(
+    token_pairs: list[TokenPair], tokens: Rows, output: Divergence | None
+) -> tuple[Rows, list[str], list[dict[str, ContextValue]]]:
+    table = np.zeros(len(token_pairs), COLUMN)
+    for name in ("name", "id", "position"):
+        table[name] = tokens[name]
+    table["decode"] = (tokens["flags"] & int(TokenFlag.DECODE)) != 0
+    requests: dict[str, int] = {}
+    contexts: list[dict[str, ContextValue]] = []
+    numbers = []
+    for token_pair, sequence in zip(token_pairs, tokens["sequence"].tolist(), strict=True):
+        ref = token_pair.candidate[0].ref
+        request = ref.requests[sequence] if ref.requests else f"sequence {sequence}"
+        if not contexts or contexts[-1] != ref.context:
+            contexts.append(ref.context)
+        numbers.append(
+            (ref.step, ref.rank, requests.setdefault(request, len(requests)), len(contexts) - 1)
+        )
+    table["step"], table["rank"], table["request"], table["context"] = np.array(numbers).T
+    table["kl"] = table["js"] = table["topk"] = np.nan
+    if output:
+        table["kl"], table["js"], table["topk"] = output.kl, output.js, output.topk
+        table["top1_agrees"] = output.top1
+    return table, list(requests), contexts
