@@ -18,7 +18,7 @@ from typing import NamedTuple
 from benchmarks import workload
 from benchmarks.workload import DECODE, PREFILL
 from layerdiff import dumper
-from layerdiff.capture import intercept
+from layerdiff.capture.hooks import eager
 from layerdiff_core import settings, spool
 from layerdiff_core.codec import decode_frame
 
@@ -29,11 +29,11 @@ def slowdown(passes: list[int], pairs: int, *, recorded: bool = True) -> str:
     model = workload.load_model()
 
     def plain() -> None:
-        intercept.uninstall()
+        eager.uninstall()
         workload.serve(model, passes)
 
     def watched() -> None:
-        intercept.install()
+        eager.install()
         workload.serve(model, passes)
         dumper.flush()
 
@@ -50,10 +50,10 @@ def muted(pairs: int) -> str:
 
 def steady_memory(pairs: int) -> str:
     model, passes = workload.narrow_model(), [48] + [1] * 99
-    intercept.uninstall()
+    eager.uninstall()
     workload.serve(model, passes)
     plain, extra = _megabytes("VmRSS"), []
-    intercept.install()
+    eager.install()
     for _ in range(MEMORY_STEPS // len(passes)):
         workload.serve(model, passes)
         extra.append(_megabytes("VmRSS") - plain)
@@ -66,7 +66,7 @@ def steady_memory(pairs: int) -> str:
 
 def prefill_memory(pairs: int) -> str:
     model, peaks = workload.load_model(), []
-    for switch in (intercept.uninstall, intercept.install):
+    for switch in (eager.uninstall, eager.install):
         switch()
         Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
         for _ in range(4):

@@ -14,7 +14,8 @@ from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
 from layerdiff import session
-from layerdiff.capture import state, switches
+from layerdiff.capture.state import threads
+from layerdiff.capture.state.switches import switches
 from layerdiff.transient_hook import TransientHook
 from layerdiff_core import limits
 from layerdiff_core.events import CustomMetric
@@ -200,7 +201,7 @@ def _forward_hook(path: str) -> Callable[..., None]:
     def after(module: Module, inputs: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         if torch.compiler.is_compiling() or id(module) in _shadowed:
             return
-        if switches.recording() and state.thread.tape and not state.thread.paused:
+        if switches.recording() and threads.thread.tape and not threads.thread.paused:
             analyze(path, module, session.current_step(), inputs, kwargs, output, tag="record")
 
     return TransientHook(after)

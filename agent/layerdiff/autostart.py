@@ -1,13 +1,14 @@
 """Imported by the .pth file when Python starts. It waits for torch, and never imports it."""
 
-from layerdiff.capture import launch, switches
+from layerdiff.capture.state import launch
+from layerdiff.capture.state.switches import switches
 from layerdiff.import_hook import when_imported
 
 
 def _start_recording() -> None:
-    from layerdiff.capture import intercept
+    from layerdiff.install import install
 
-    intercept.install()
+    install()
 
 
 def _start_checks() -> None:

@@ -10,10 +10,15 @@ from torch import Tensor
 from torch.nn import Module
 
 from layerdiff import session
-from layerdiff.capture import calls, intercept, launch, models, passes, switches, writer
-from layerdiff.capture import context as contexts
-from layerdiff.capture.graph_safe import graph_safe
-from layerdiff.capture.state import clock, thread
+from layerdiff.capture.hooks import calls, eager, passes
+from layerdiff.capture.hooks.compiled.graph_safe import graph_safe
+from layerdiff.capture.model import models
+from layerdiff.capture.state import context as contexts
+from layerdiff.capture.state import launch
+from layerdiff.capture.state.switches import switches
+from layerdiff.capture.state.threads import clock, thread, using_tape
+from layerdiff.capture.stream import writer
+from layerdiff.install import install
 from layerdiff_core.notices import warn_once
 from layerdiff_core.rules import Rules
 
@@ -51,16 +56,12 @@ class Dumper:
 
     def dump_model(self, model: Module, name: str = "", **context: object) -> None:
         """Record each parameter and buffer under its path, and gradients as `path.grad`."""
-        outer = thread.tape
-        if outer:
-            thread.tape = None  # a weight's rows are no tokens of the running pass
-        try:
+        # A weight's rows are no tokens of the running pass.
+        with using_tape(False if thread.tape is False else None):
             for path, tensor in (*model.named_parameters(name), *model.named_buffers(name)):
                 self.dump(path, tensor, **context)
                 if tensor.is_leaf and tensor.grad is not None:
                     self.dump(f"{path}.grad", tensor.grad, **context)
-        finally:
-            thread.tape = outer
 
     def dump_grad(self, name: str, tensor: Tensor, **context: object) -> None:
         """Record the tensor's gradient as `name.grad` when the next backward pass reaches it."""
@@ -95,9 +96,7 @@ class Dumper:
 
     def override_enable(self, enabled: bool | None) -> None:
         """Act as if LAYERDIFF_ENABLE were on or off. None follows the variable again."""
-        switches.override = None if enabled is None else bool(enabled)
-        if enabled:
-            switches.detached = False
+        switches.override(None if enabled is None else bool(enabled))
         self._start()
 
     def attach(
@@ -124,7 +123,7 @@ class Dumper:
             Rules.parse(text or "") or None for text in (include, exclude, full)
         )
         models.attachments.set(model, models.Attachment(wanted, unwanted, whole, name, as_unit))
-        switches.attached = True
+        switches.set_attached(True)
         self._start()
         owner = passes.model_of(model, model)
         if owner is not None and owner.root is not model and not passes.is_followed(model):
@@ -137,16 +136,16 @@ class Dumper:
         """Stop recording this model, or every model, and flush."""
         if model is None:
             models.attachments.by_id.clear()
-            switches.detached = True
+            switches.detach_all()
         else:
             model = getattr(model, "_orig_mod", model)
             models.attachments.pop(model)
             if (owner := models.known_owner(model)) is not None:
                 owner.muted = owner.root is model
                 owner.survey()
-        switches.attached = bool(models.attachments.by_id)
+        switches.set_attached(bool(models.attachments.by_id))
         if not (switches.attached or switches.follows_every_model() or models.callbacks):
-            intercept.uninstall()
+            eager.uninstall()
         self.flush()
 
     def flush(self, timeout: float = 10.0) -> None:
@@ -164,7 +163,7 @@ class Dumper:
         if switches.enabled():
             launch.join()
         if switches.attached or switches.follows_every_model():
-            intercept.install()
+            install()
 
 
 def _variables() -> tuple[str | None, ...]:

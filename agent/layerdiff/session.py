@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from layerdiff.capture import switches
-from layerdiff.capture.state import clock, thread
+from layerdiff.capture.model import models
+from layerdiff.capture.state.threads import clock, thread
+from layerdiff.capture.stream import writer
+from layerdiff.install import install
 from layerdiff_core.notices import warn_once
 
 if TYPE_CHECKING:
@@ -18,10 +20,7 @@ __all__ = ["current_step", "emit", "flush", "is_capturing", "on_model", "paused"
 
 def emit(event: "Event") -> None:
     """Queue an event for the run. Unless layerdiff is enabled, do nothing."""
-    if switches.enabled() or switches.checking():
-        from layerdiff.capture import writer
-
-        writer.current().add_event(event)
+    writer.emit(event)
 
 
 def current_step() -> int:
@@ -46,14 +45,10 @@ def is_capturing() -> bool:
 
 def on_model(callback: "Callable[[Module], None]") -> None:
     """Call back once for each root model, before its next pass."""
-    from layerdiff.capture import intercept, models
-
     models.callbacks.append(callback)
-    intercept.install()
+    install()
 
 
 def flush(timeout: float = 10.0) -> None:
     """Spool everything recorded so far, and wait up to `timeout` seconds for the server."""
-    from layerdiff.capture import writer
-
     writer.flush(timeout)

@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from layerdiff.capture import tape, writer
+from layerdiff.capture.stream import writer
+from layerdiff.capture.trace import tape
 from layerdiff_core.records import TokenFlag
 from layerdiff_core.whole import whole_tensors
 from tests.support.matching import ids, shared_tokens

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from layerdiff import dumper
-from layerdiff.capture import writer
-from layerdiff.capture.context import laid_over
+from layerdiff.capture.state.context import laid_over
+from layerdiff.capture.stream import writer
 from layerdiff_core import settings
 from layerdiff_core.context_filter import ContextFilter
 from layerdiff_core.globs import RuleError

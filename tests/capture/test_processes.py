@@ -17,7 +17,7 @@ model = torch.nn.Sequential(torch.nn.Linear(40, 40), torch.nn.Tanh())
 def work(*_):
     model(torch.ones(2, 40))
 """
-PRINT_RUN = "from layerdiff.capture.launch import join; print(join())"
+PRINT_RUN = "from layerdiff.capture.state.launch import join; print(join())"
 
 
 def launch(*arguments, **variables):
@@ -68,7 +68,7 @@ def test_a_launch_id_joins_processes_with_no_common_parent():
 def test_its_own_commands_never_attach(tmp_path):
     for name, expected in (("layerdiff", "False\n"), ("serve.py", "True\n")):
         (tmp_path / name).write_text(
-            "from layerdiff.capture import switches as s; print(s.enabled())"
+            "from layerdiff.capture.state.switches import switches as s; print(s.enabled())"
         )
         assert (
             launch("-P" if sys.version_info >= (3, 11) else "-I", tmp_path / name).stdout
@@ -153,7 +153,7 @@ def test_a_live_process_is_refiltered_from_the_command_line(script):
     body = """
     import pathlib, subprocess
     from layerdiff import dumper
-    from layerdiff.capture import control
+    from layerdiff.capture.state import control
     work()
     dumper.flush()
     command = pathlib.Path(sys.executable).with_name("layerdiff")

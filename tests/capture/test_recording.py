@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from layerdiff import dumper, session
-from layerdiff.capture import control, models
+from layerdiff.capture.model import models
+from layerdiff.capture.state import control
 from layerdiff_core.api import Control
 from layerdiff_core.rows import summarize
 from tests.support.matching import ids

@@ -3,7 +3,7 @@ import signal
 import subprocess
 import sys
 
-from layerdiff.capture import models
+from layerdiff.capture.model import models
 from layerdiff.checks import environment
 from layerdiff_client import Client
 from layerdiff_core import settings

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 from torch import nn
 
-from layerdiff.capture import parallel
-from layerdiff.capture.fused import fused_widths
+from layerdiff.capture.model import parallel
+from layerdiff.capture.model.fused import fused_widths
 from layerdiff_core.records import Segment
 
 
@@ -54,4 +54,4 @@ def test_an_engines_projection_gives_each_parts_place(copies, offsets):
     vars(layer).update(output_partition_sizes=[32, 8, 8], tp_size=4, tp_rank=3)
     vars(layer).update(gather_output=False, num_kv_head_replicas=copies)
     segments = tuple(map(Segment, [32, 8, 8], offsets))
-    assert parallel.split(layer, "qkv_proj", None) == parallel.Split("shard", segments)
+    assert parallel.sharding(layer, "qkv_proj", None) == parallel.Sharding("shard", segments)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from layerdiff.kernels import triton_lane, triton_trial
+from layerdiff.kernels import triton_summarizer, triton_trial
 from layerdiff_core import notices
 from tests.kernels.reference import assert_rows, summarize
 
@@ -23,7 +23,7 @@ def launches(monkeypatch):
     seen, real = Launches(), triton_trial.FusedKernel.launch
     monkeypatch.setenv("LAYERDIFF_KERNEL", "triton")
     monkeypatch.setattr(triton_trial.FusedKernel, "launch", launch)
-    monkeypatch.setattr(triton_lane, "KERNELS", {})
+    monkeypatch.setattr(triton_summarizer, "KERNELS", {})
     monkeypatch.setattr(notices, "_warned", set())
     return seen
 

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from layerdiff import dumper
-from layerdiff.capture import native_tape, recording, tape
-from layerdiff.capture.state import thread
+from layerdiff.capture.hooks import recording
+from layerdiff.capture.state.threads import thread
+from layerdiff.capture.trace import native_tape, tape
 from tests.support.recorded import record  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("extension")

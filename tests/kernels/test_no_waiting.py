@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from layerdiff.kernels import host_ops, streams, torch_lane, triton_trial
-from layerdiff.kernels.torch_lane import TorchLane
-from layerdiff.kernels.triton_lane import TritonLane
+from layerdiff.kernels import host_ops, streams, torch_summarizer, triton_trial
+from layerdiff.kernels.torch_summarizer import TorchSummarizer
+from layerdiff.kernels.triton_summarizer import TritonSummarizer
 from layerdiff_core.rows import ROW, TOP
 
 META = torch.device("meta")
@@ -14,7 +14,7 @@ META = torch.device("meta")
 @pytest.fixture
 def downloads(monkeypatch):
     started = []
-    for module in (torch_lane, triton_trial):
+    for module in (torch_summarizer, triton_trial):
         monkeypatch.setattr(module, "Download", lambda words, stream: started.append(words))
     return started
 
@@ -26,13 +26,13 @@ def test_meta_tensors_do_catch_a_read():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64, torch.int64])
 def test_a_pass_of_torch_operators_reads_nothing_and_makes_one_copy(downloads, dtype):
-    lane = TorchLane(None)
+    summarizer = TorchSummarizer(None)
     small, large = (torch.ones(count, 1001, dtype=dtype, device=META) for count in (2, 3000))
-    lane.add(small, 1001, 0, 1001, 0)
-    lane.add(large, 1001, 5, 805, 2)
-    lane.add_logits(small, 1001, 0)
+    summarizer.add(small, 1001, 0, 1001, 0)
+    summarizer.add(large, 1001, 5, 805, 2)
+    summarizer.add_logits(small, 1001, 0)
     assert not downloads
-    lane.seal()
+    summarizer.seal()
     assert [words.nbytes for words in downloads] == [3002 * ROW.itemsize + 2 * TOP.itemsize]
 
 
@@ -46,11 +46,11 @@ def test_a_fused_pass_reads_nothing_and_makes_one_copy(downloads, monkeypatch):
 
     launches = []
     monkeypatch.setitem(triton_trial.KERNELS, (META, torch.float32), Recorded())
-    lane, first = TritonLane(META, None), 0
+    summarizer, first = TritonSummarizer(META, None), 0
     for count in (20_000, 5, 20_000, 40_000):
-        lane.add(torch.ones(count, 8, device=META), 8, 0, 8, first)
+        summarizer.add(torch.ones(count, 8, device=META), 8, 0, 8, first)
         first += count
-    lane.seal()
+    summarizer.seal()
     assert launches == [0, 20_000, 0, 0]
     assert [words.nbytes for words in downloads] == [first * ROW.itemsize]
 

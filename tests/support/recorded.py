@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import pytest
 
 from layerdiff import dumper
-from layerdiff.capture import context, control, switches, writer
-from layerdiff.capture.state import clock
+from layerdiff.capture.state import context, control
+from layerdiff.capture.state.switches import switches
+from layerdiff.capture.state.threads import clock
+from layerdiff.capture.stream import writer
 from layerdiff_core import notices, settings
 from layerdiff_core.codec import decode_frame
 from layerdiff_core.records import TokenFlag
@@ -54,7 +56,8 @@ class Recorded:
 def reset_agent():
     dumper.detach()
     writer.close()
-    switches.override, switches.detached = None, False
+    switches.override(True)  # it undoes the detach
+    switches.override(None)
     switches.read_variable()
     control.reread()
     clock.reset()

@@ -13,7 +13,7 @@ from torch.nn import Module
 from torch.utils._python_dispatch import _disable_current_modes
 
 from layerdiff import session
-from layerdiff.capture import switches
+from layerdiff.capture.state.switches import switches
 from layerdiff.checks.call import Call, Products, Way
 from layerdiff.checks.log import Log
 from layerdiff.checks.outcome import CheckName, Outcome, Unchecked

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from layerdiff import session
-from layerdiff.capture.parallel import rank_and_world_size
+from layerdiff.capture.model.parallel import rank_and_world_size
 from layerdiff.checks.call import Call
 from layerdiff.checks.results import CheckResult
 from layerdiff.checks.structure import tensors_in

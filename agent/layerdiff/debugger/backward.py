@@ -15,9 +15,9 @@ from torch.nn import Parameter
 from torch.utils._pytree import tree_leaves
 
 from layerdiff import session
-from layerdiff.capture import calls, passes
-from layerdiff.capture.recording import Recording
-from layerdiff.capture.state import thread
+from layerdiff.capture.hooks import calls, passes
+from layerdiff.capture.hooks.recording import Recording
+from layerdiff.capture.state.threads import using_tape
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -107,16 +107,16 @@ class BackwardPass:
     def _record(self) -> None:
         # A gradient depends on the whole batch and its labels, so token names would match rows
         # that differ. Rows are named by the step and their place, as a bare dump's are.
-        outer, opened = thread.tape, passes.OpenPass()
-        try:
-            opened.recording = Recording(session.current_step(), stray=True)
-            thread.tape = opened.recording.tape
-            _replay(self.outermost)
-        except Exception as error:  # it would surface in the host's backward()
-            session.warn_once("backward", f"A backward pass is not recorded: {error!r}.")
-        finally:
-            passes.end(opened, None)
-            thread.tape = outer
+        opened = passes.OpenPass()
+        with using_tape(False):
+            try:
+                opened.recording = Recording(session.current_step(), stray=True)
+                with using_tape(opened.recording.tape):
+                    _replay(self.outermost)
+            except Exception as error:  # it would surface in the host's backward()
+                session.warn_once("backward", f"A backward pass is not recorded: {error!r}.")
+            finally:
+                passes.end(opened, None)
 
 
 def _replay(siblings: list[BackwardCall]) -> None:

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from torch.nn import Module
 
-from layerdiff.capture.sites import uncompiled_path
+from layerdiff.capture.model.module_info import uncompiled_path
 from layerdiff_core.notices import closest, warn_once
 from layerdiff_core.rules import Rules
 

@@ -8,9 +8,12 @@ from torch.nn import Module
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from layerdiff import session
-from layerdiff.capture import control, parallel, switches, writer
-from layerdiff.capture.state import clock
-from layerdiff.capture.unseen import report_unseen
+from layerdiff.capture.model import parallel
+from layerdiff.capture.state import control
+from layerdiff.capture.state.switches import switches
+from layerdiff.capture.state.threads import clock
+from layerdiff.capture.stream import writer
+from layerdiff.capture.stream.unseen import report_unseen
 from layerdiff.debugger import discovery
 from layerdiff.debugger.choice import as_rule
 from layerdiff.debugger.config import Config
@@ -57,7 +60,7 @@ class Conductor:
             return
         if self._benchmark:
             if self._wants(self.step):
-                switches.attached = True
+                switches.set_attached(True)
                 self._for_each_model(self._benchmark.start)
             return
         if self.config.level == "debug" or not self._wants_rank():
@@ -65,7 +68,7 @@ class Conductor:
         # A model is followed in the steps that are left out too, for its tokens' names.
         self._for_each_model(self.watchlist.add)
         if self._wants(self.step):
-            switches.attached = True
+            switches.set_attached(True)
             self._window = window
             self._track()
 
@@ -83,7 +86,7 @@ class Conductor:
     def set_step(self, step: int) -> None:
         self.step = step
         # Once weights change, equal tokens give equal rows only within one step.
-        control.salt = seed_name("training", step) if self._trains else 0
+        switches.set_salt(seed_name("training", step) if self._trains else 0)
 
     def next_batch(self) -> None:
         if self._had_batch:
@@ -95,7 +98,7 @@ class Conductor:
         if self._monitor is None:
             self._monitor = GradientMonitor(self.config, self._wants, self.step)
             self._undo.callback(self._monitor.close)
-        switches.attached |= self._wants_rank()
+        switches.set_attached(switches.attached or self._wants_rank())
         self._monitor.watch(model)
 
     def begin_unit(self, module: Module, name: str) -> None:
@@ -104,7 +107,7 @@ class Conductor:
 
     def can_save(self) -> bool:
         """At level debug a value needs no start()."""
-        switches.attached |= self._is_open()
+        switches.set_attached(switches.attached or self._is_open())
         return self._is_open()
 
     def close(self) -> None:
@@ -167,11 +170,11 @@ class Conductor:
         whole = ["*"] if config.task == "tensor" else [*map(as_rule, config.tensor_list)]
         full = ",".join([*whole, settings.given("FULL") or ""]) if whole else None
         control.override(full=full, full_on_nan=config.task == "overflow_check" or None)
-        control.gate, clock.automatic = self._is_open, False
+        switches.set_gate(self._is_open)
         clock.use()
         self._undo.callback(_release_capture)
 
 
 def _release_capture() -> None:
     control.override(full=None, full_on_nan=None)
-    control.gate, control.salt, clock.automatic = None, 0, True
+    switches.set_gate(None)

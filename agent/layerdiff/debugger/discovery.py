@@ -6,7 +6,7 @@ from weakref import WeakSet
 from torch.nn import Module
 
 from layerdiff import session
-from layerdiff.capture import models
+from layerdiff.capture.model import models
 
 # Capture announces a model once, so this outlives any one debugger.
 _found: WeakSet[Module] = WeakSet()

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
-from layerdiff.capture import calls
+from layerdiff.capture.hooks import calls
 from layerdiff.debugger.backward import BackwardCall, next_node
 from layerdiff.debugger.choice import operator_name
 

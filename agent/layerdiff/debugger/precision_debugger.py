@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from layerdiff.capture.state import clock
+from layerdiff.capture.state.threads import clock
 from layerdiff.debugger.conductor import Conductor
 from layerdiff.debugger.config import load_config
 from layerdiff.dumping import dumper

@@ -9,7 +9,7 @@ from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from layerdiff import session
-from layerdiff.capture.state import thread
+from layerdiff.capture.state.threads import thread
 from layerdiff.debugger import operators
 from layerdiff.debugger.backward import BackwardCall, BackwardPass, next_node
 from layerdiff.debugger.choice import OperatorChoice
@@ -94,8 +94,8 @@ class Tracker:
     def _before(self, module: Module, args: Any) -> None:
         if torch.compiler.is_compiling() or not thread.tape:
             return
-        site, role = thread.tape.sites.get(id(module)), self._watchlist.role(module)
-        if site is None or role is None:
+        info, role = thread.tape.infos.get(id(module)), self._watchlist.role(module)
+        if info is None or role is None:
             return
         here = self._here
         if not here.running:
@@ -106,8 +106,8 @@ class Tracker:
         backward = None
         inside_unit = any(each.role.is_unit for each in here.running)
         if role.is_unit or (role.recorded and not inside_unit):
-            backward = BackwardCall(site.path, site.cls, next_node())
-        here.running.append(_Running(module, site.path, role, backward))
+            backward = BackwardCall(info.path, info.cls, next_node())
+        here.running.append(_Running(module, info.path, role, backward))
 
     def _after(self, module: Module, args: Any, output: Any) -> None:
         if torch.compiler.is_compiling() or not thread.tape:

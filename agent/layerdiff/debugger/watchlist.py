@@ -5,8 +5,10 @@ from weakref import WeakSet
 
 from torch.nn import Module
 
-from layerdiff.capture import control, models, switches
-from layerdiff.capture.weak import ByIdentity
+from layerdiff.capture.model import models
+from layerdiff.capture.state import control
+from layerdiff.capture.state.switches import switches
+from layerdiff.capture.state.weak import ByIdentity
 from layerdiff.debugger import choice
 from layerdiff.debugger.config import Config
 from layerdiff.dumping import dumper
@@ -69,7 +71,7 @@ class Watchlist:
             self.end_unit()
         for model in list(self._roots):
             _reattach(model, None)
-        switches.attached = bool(models.attachments.by_id)
+        switches.set_attached(bool(models.attachments.by_id))
 
 
 def _reattach(module: Module, attachment: models.Attachment | None) -> None:

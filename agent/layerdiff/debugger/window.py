@@ -4,7 +4,7 @@ import threading
 from collections.abc import Sequence
 
 from layerdiff import session
-from layerdiff.capture import passes
+from layerdiff.capture.hooks import passes
 from layerdiff_core.lenient_json import ConfigError
 
 

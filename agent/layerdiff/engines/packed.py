@@ -10,7 +10,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from layerdiff.engines.adapter import Feed, Grid, HostCopy, Tokens, causal_tokens, padding_tokens
+from layerdiff.capture.model.adapter import (
+    Feed,
+    Grid,
+    HostCopy,
+    Tokens,
+    causal_tokens,
+    padding_tokens,
+)
 from layerdiff_core.naming import chain_names, seed_name
 from layerdiff_core.rows import Rows
 

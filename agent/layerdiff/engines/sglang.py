@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch.nn import Module
 
-from layerdiff.capture import compiled, passes
-from layerdiff.capture.unseen import report_unseen
-from layerdiff.engines.adapter import Adapter, Feed
+from layerdiff.capture.hooks import passes
+from layerdiff.capture.hooks.compiled import guard
+from layerdiff.capture.model.adapter import Adapter, Feed
+from layerdiff.capture.stream.unseen import report_unseen
 from layerdiff.engines.packed import (
     Histories,
     History,
@@ -21,7 +22,7 @@ from layerdiff.engines.packed import (
 from layerdiff.engines.watching import Engine, Watching, comes_from
 
 if TYPE_CHECKING:
-    from layerdiff.capture.models import Model
+    from layerdiff.capture.model.models import Model
 
 FIX = (
     "Start SGLang with --disable-decode-cuda-graph --disable-prefill-cuda-graph, and without "
@@ -105,7 +106,7 @@ class SglangAdapter(Adapter):
         ]
 
     def _created(self, *_: Any, **__: Any) -> Watching:
-        compiled.keep_out()  # it captures its compiled graphs as CUDA graphs
+        guard.keep_out()  # it captures its compiled graphs as CUDA graphs
         self._has_worker = True
         yield
 

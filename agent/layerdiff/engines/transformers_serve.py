@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch.nn import Module
 
-from layerdiff.capture.unseen import report_unseen
-from layerdiff.engines.adapter import Continuation, Feed, Tokens
+from layerdiff.capture.model.adapter import Continuation, Feed, Tokens
+from layerdiff.capture.stream.unseen import report_unseen
 from layerdiff.engines.default import DefaultAdapter
 from layerdiff.engines.packed import Histories, History, PackedFeed, Span, feed_without_requests
 from layerdiff.engines.watching import Engine, Watching
 
 if TYPE_CHECKING:
-    from layerdiff.capture.models import Model
+    from layerdiff.capture.model.models import Model
 
 WARM_UP = "__warmup_"
 

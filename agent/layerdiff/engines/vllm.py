@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch.nn import Module
 
-from layerdiff.capture import compiled
-from layerdiff.capture.unseen import report_unseen
-from layerdiff.engines.adapter import Adapter, Continuation, Feed
+from layerdiff.capture.hooks.compiled import guard
+from layerdiff.capture.model.adapter import Adapter, Continuation, Feed
+from layerdiff.capture.stream.unseen import report_unseen
 from layerdiff.engines.packed import History, PackedFeed, Span, feed_without_requests, unknown
 from layerdiff.engines.watching import Engine, Watching, comes_from
 
 if TYPE_CHECKING:
-    from layerdiff.capture.models import Model
+    from layerdiff.capture.model.models import Model
 
 FIX = "Start vLLM with --enforce-eager to record every layer."
 WARM_UP = re.compile(r"_\w*warmup\w*")
@@ -127,7 +127,7 @@ class VllmAdapter(Adapter):
 
     def _created(self, runner: Any, *_: Any, **__: Any) -> Watching:
         # vLLM keeps compiled graphs on disk, where a run without layerdiff would find them.
-        compiled.keep_out()
+        guard.keep_out()
         self._runners.setdefault(runner, {})
         # A platform's own runner may replace these without calling the base's.
         self._engine.watch_class(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator
 from importlib import metadata
 from typing import Any
 
-from layerdiff.capture.unseen import report_unseen
+from layerdiff.capture.stream.unseen import report_unseen
 from layerdiff.import_hook import when_imported
 
 # It is given the method's arguments, runs up to its one `yield` before the call, and is sent the

@@ -18,7 +18,7 @@ def summarize_pieces(tensor: torch.Tensor, piece: int, /) -> bytearray | None:
     """A `ROW` for each piece of the flattened tensor, hashed as parts of one row."""
 
 class Walker:
-    """The half of `capture.native_tape.NativeTape` that has `enter` and `exit`."""
+    """The half of `capture.trace.native_tape.NativeTape` that has `enter` and `exit`."""
 
 class Results:
     """`add` and `add_logits` return the first index, or -1 for a tensor that they cannot read."""

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layerdiff.kernels.choice import new_lane, new_results
+from layerdiff.kernels.choice import new_results, new_summarizer
 from layerdiff.kernels.host_results import HostResults
-from layerdiff.kernels.lane import Lane
 from layerdiff.kernels.streams import current_stream, stream_key
+from layerdiff.kernels.summarizer import Summarizer
 from layerdiff.kernels.tensors import contiguous_pieces, is_simple, isolated, plain
 from layerdiff_core.rows import ROW, TOP, Rows
 
@@ -23,7 +23,7 @@ class Batch:
 
     def __init__(self) -> None:
         self.results = new_results()
-        self._lanes: dict[tuple[torch.device, Any], Lane] = {}
+        self._summarizers: dict[tuple[torch.device, Any], Summarizer] = {}
 
     def add(self, tensor: Tensor, width: int) -> int:
         """Summarize each row, and return the index of the first."""
@@ -45,7 +45,7 @@ class Batch:
                 return first
             place = first = self.results.reserve_top(_count_rows(values, width, 0, width))
             for piece in contiguous_pieces(values, width):
-                self._lane(piece).add_logits(piece, width, place)
+                self._summarizer(piece).add_logits(piece, width, place)
                 place += piece.numel() // width
         return first
 
@@ -58,26 +58,26 @@ class Batch:
         """End the pass, and start the copy to the host."""
         if type(self.results) is HostResults:
             self.results.reduce_copies()
-        if self._lanes:
+        if self._summarizers:
             with isolated():
-                for lane in self._lanes.values():
-                    lane.seal()
+                for summarizer in self._summarizers.values():
+                    summarizer.seal()
 
     def collect(self) -> tuple[Rows, Rows]:
         """The `ROW` and `TOP` arrays, once. It waits for the device, so no hook may call it."""
         row_bytes, top_bytes = self.results.take()
         rows, top = np.frombuffer(row_bytes, ROW), np.frombuffer(top_bytes, TOP)
-        if self._lanes:
+        if self._summarizers:
             with isolated():
-                for lane in self._lanes.values():
-                    lane.collect(rows, top)
-            self._lanes.clear()
+                for summarizer in self._summarizers.values():
+                    summarizer.collect(rows, top)
+            self._summarizers.clear()
         return rows, top
 
     def _add_rows(self, tensor: Tensor, width: int, start: int, stop: int) -> int:
         if is_simple(tensor):
             first = self.results.reserve_rows(_count_rows(tensor, width, start, stop))
-            self._lane(tensor).add(tensor, width, start, stop, first)
+            self._summarizer(tensor).add(tensor, width, start, stop, first)
             return first
         with isolated():
             values = plain(tensor)
@@ -85,17 +85,17 @@ class Batch:
                 return first
             place = first = self.results.reserve_rows(_count_rows(values, width, start, stop))
             for piece in contiguous_pieces(values, width):
-                self._lane(piece).add(piece, width, start, stop, place)
+                self._summarizer(piece).add(piece, width, start, stop, place)
                 place += piece.numel() // width
         return first
 
-    def _lane(self, tensor: Tensor) -> Lane:
+    def _summarizer(self, tensor: Tensor) -> Summarizer:
         device = tensor.device
         key = (device, None if tensor.is_cpu else stream_key(device))
-        lane = self._lanes.get(key)
-        if lane is None:
-            lane = self._lanes[key] = new_lane(device, current_stream(device))
-        return lane
+        summarizer = self._summarizers.get(key)
+        if summarizer is None:
+            summarizer = self._summarizers[key] = new_summarizer(device, current_stream(device))
+        return summarizer
 
 
 def _count_rows(tensor: Tensor, width: int, start: int, stop: int) -> int:

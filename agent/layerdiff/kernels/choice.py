@@ -9,9 +9,9 @@ import torch
 
 from layerdiff.kernels import native
 from layerdiff.kernels.host_results import HostResults, Reservations
-from layerdiff.kernels.lane import Lane
-from layerdiff.kernels.torch_lane import TorchLane
-from layerdiff.kernels.triton_lane import TritonLane
+from layerdiff.kernels.summarizer import Summarizer
+from layerdiff.kernels.torch_summarizer import TorchSummarizer
+from layerdiff.kernels.triton_summarizer import TritonSummarizer
 from layerdiff_core import settings
 from layerdiff_core.notices import warn_once
 
@@ -38,11 +38,11 @@ def new_results() -> "Results | Reservations":
     return Reservations() if _is_interpreted() else HostResults()
 
 
-def new_lane(device: torch.device, stream: Any) -> Lane:
+def new_summarizer(device: torch.device, stream: Any) -> Summarizer:
     """For the tensors that those tables do not take."""
     if (device.type == "cuda" or _is_interpreted()) and _is_allowed("triton") and _has_triton():
-        return TritonLane(device, stream)
-    return TorchLane(stream)
+        return TritonSummarizer(device, stream)
+    return TorchSummarizer(stream)
 
 
 def _is_interpreted() -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from layerdiff.kernels import host_ops
-from layerdiff.kernels.lane import Places
+from layerdiff.kernels.summarizer import Places
 from layerdiff.kernels.tensors import contiguous_pieces, is_simple, isolated, plain
 from layerdiff.kernels.torch_ops import is_narrow_float
 from layerdiff_core.rows import ROW, TOP, Rows
@@ -27,7 +27,7 @@ _WRITABLE = 0x200  # nothing writes to it, but torch warns of a read-only buffer
 
 
 class Reservations:
-    """Reads nothing, and only hands out places for lanes to fill."""
+    """Reads nothing, and only hands out places for summarizers to fill."""
 
     def __init__(self) -> None:
         self._rows = self._top = 0

@@ -53,7 +53,7 @@ def as_matrix(tensor: Tensor, width: int) -> Tensor:
 
 
 def is_simple(tensor: Tensor) -> bool:
-    """Whether a lane can take the tensor as it is. This runs no operator."""
+    """Whether a summarizer can take the tensor as it is. This runs no operator."""
     try:
         return (
             type(tensor) is Tensor

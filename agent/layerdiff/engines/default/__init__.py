@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 from torch.nn import Module
 from torch.nn.modules.loss import _Loss
 
-from layerdiff.capture.models import outermost_owner
-from layerdiff.capture.sites import parameter_names
-from layerdiff.engines.adapter import Adapter, Continuation, Feed
+from layerdiff.capture.model.adapter import Adapter, Continuation, Feed
+from layerdiff.capture.model.models import outermost_owner
+from layerdiff.capture.model.module_info import parameter_names
 from layerdiff.engines.default.reading import read_call
 
 if TYPE_CHECKING:
-    from layerdiff.capture.models import Model
+    from layerdiff.capture.model.models import Model
 
 _NEAREST_FRAMES = 16
 
@@ -40,12 +40,9 @@ class DefaultAdapter(Adapter):
                 return Continuation(same_rows=True)
             model.notes["first part"] = weakref.ref(module)
             return read_call(model, root, arguments)
-        if module is not root and model.site(module).logits_width and "latest" in model.notes:
+        if module is not root and model.info(module).logits_width and "latest" in model.notes:
             return Continuation()
         return read_call(model, module, _named(module, args, kwargs))
-
-
-DEFAULT = DefaultAdapter()
 
 
 def _named(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerdiff.capture.weak import ByIdentity
-from layerdiff.engines.adapter import HostCopy
+from layerdiff.capture.model.adapter import HostCopy
+from layerdiff.capture.state.weak import ByIdentity
 
 _ATTRIBUTE = "_layerdiff_history"
 _ROW_MOVERS = ("reorder_cache", "batch_select_indices", "batch_repeat_interleave")

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import Embedding, Module, Parameter
 
-from layerdiff.capture.state import clock
-from layerdiff.engines.adapter import Feed, Grid, HostCopy
+from layerdiff.capture.model.adapter import Feed, Grid, HostCopy
+from layerdiff.capture.state.threads import clock
 from layerdiff.engines.default import history, samples
 from layerdiff.engines.default.samples import SampleFeed, Summaries
 from layerdiff.engines.default.text import Text
@@ -23,7 +23,7 @@ from layerdiff.engines.default.traits import (
 )
 
 if TYPE_CHECKING:
-    from layerdiff.capture.models import Model
+    from layerdiff.capture.model.models import Model
 
 Arguments = dict[str, Any]
 

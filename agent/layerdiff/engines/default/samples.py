@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerdiff.engines.adapter import Feed, Grid, Tokens
+from layerdiff.capture.model.adapter import Feed, Grid, Tokens
 from layerdiff.kernels import Batch
 from layerdiff_core.naming import chain_names, seed_name
 from layerdiff_core.records import TOKEN

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from layerdiff.engines.adapter import Feed, HostCopy, causal_tokens
+from layerdiff.capture.model.adapter import Feed, HostCopy, causal_tokens
 from layerdiff.engines.default import samples
 from layerdiff.engines.default.history import Held
 from layerdiff.engines.default.samples import Sketches, Summaries

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from layerdiff.engines.adapter import Feed, Grid, HostCopy, Tokens
+from layerdiff.capture.model.adapter import Feed, Grid, HostCopy, Tokens
 from layerdiff.engines.default import samples
 from layerdiff.engines.default.history import Held, History, is_cache_object, remember
 from layerdiff.engines.default.samples import Sketches, Summaries

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from torch.nn import Embedding, Module
 
-from layerdiff.capture import anatomy
-from layerdiff.capture.sites import parameter_names
-from layerdiff.capture.weak import ByIdentity
+from layerdiff.capture.model import anatomy
+from layerdiff.capture.model.module_info import parameter_names
+from layerdiff.capture.state.weak import ByIdentity
 
 CACHE_NAME = re.compile(
     r"(?<!use_)cache(?!_pos)|^past(?!_len)|^kv|^(mems|hx|hidden|(\w*(rnn|ssm|conv)_)?states?)$"

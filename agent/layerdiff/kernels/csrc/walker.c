@@ -1,5 +1,5 @@
-/* `Tape.enter` and `Tape.exit` for plain sites and plain CPU tensors, which is nearly every call.
- * Anything else goes back to Python; capture/native_tape.py has the other half. */
+/* `Tape.enter` and `Tape.exit` for plain modules and plain CPU tensors, which is nearly every call.
+ * Anything else goes back to Python; capture/trace/native_tape.py has the other half. */
 #include "binding.h"
 
 #include <string.h>
@@ -117,8 +117,8 @@ static bool read_slot(Walker *self, PyObject *slot, PyObject *value, bool return
     return fine;
 }
 
-static bool read_inputs(Walker *self, PyObject *site, PyObject *args, PyObject *kwargs) {
-    PyObject *slots = PyObject_GetAttr(site, slots_name), *slot, *value;
+static bool read_inputs(Walker *self, PyObject *info, PyObject *args, PyObject *kwargs) {
+    PyObject *slots = PyObject_GetAttr(info, slots_name), *slot, *value;
     Py_ssize_t count = slots ? PyTuple_Size(slots) : -1, given = PyTuple_Size(args), place = 0;
     bool fine = count >= 0;
     for (Py_ssize_t i = 0; fine && i < count && i < given; i++) {
@@ -138,8 +138,8 @@ static bool read_inputs(Walker *self, PyObject *site, PyObject *args, PyObject *
     return fine;
 }
 
-static bool is_ready_for(Walker *self, PyObject *site) {
-    PyObject *plain = PyObject_GetAttr(site, is_plain_name);
+static bool is_ready_for(Walker *self, PyObject *info) {
+    PyObject *plain = PyObject_GetAttr(info, is_plain_name);
     if (!plain) PyErr_Clear();
     Py_XDECREF(plain);
     return plain == Py_True && self->stack && self->log && self->current_context &&
@@ -149,16 +149,16 @@ static bool is_ready_for(Walker *self, PyObject *site) {
 
 static PyObject *enter(Walker *self, PyObject *const *given, Py_ssize_t count) {
     if (count != 3 && count != 4) return PyErr_Format(PyExc_TypeError, "expected 3 or 4 arguments");
-    PyObject *site = given[0], *args = given[1], *kwargs = given[2],
+    PyObject *info = given[0], *args = given[1], *kwargs = given[2],
              *tags = count == 4 ? given[3] : Py_None;
-    if (!PyTuple_CheckExact(args) || !PyDict_CheckExact(kwargs) || !is_ready_for(self, site))
-        return PyObject_CallMethod((PyObject *)self, "_enter_other", "OOOO", site, args, kwargs,
+    if (!PyTuple_CheckExact(args) || !PyDict_CheckExact(kwargs) || !is_ready_for(self, info))
+        return PyObject_CallMethod((PyObject *)self, "_enter_other", "OOOO", info, args, kwargs,
                                    tags);
-    if (PyList_Append(self->stack, site) < 0 || PyList_Append(self->log, site) < 0) return NULL;
+    if (PyList_Append(self->stack, info) < 0 || PyList_Append(self->log, info) < 0) return NULL;
     tags = tags == Py_None ? PyObject_CallNoArgs(self->current_context) : Py_NewRef(tags);
     bool fine = tags && (tags == self->context || PyList_Append(self->log, tags) == 0);
     Py_XDECREF(tags);
-    return fine && read_inputs(self, site, args, kwargs) ? Py_NewRef(Py_None) : NULL;
+    return fine && read_inputs(self, info, args, kwargs) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *leave(Walker *self, PyObject *output) {

@@ -1,0 +1,187 @@
+"""Builds a `Pass` from what the model's thread handed over. Runs on the background thread."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerdiff.capture.assemble.distinct import CACHED_ROWS, DistinctTensors, take
+from layerdiff.capture.assemble.layouts import Planner
+from layerdiff.capture.assemble.plan import Plan, Source
+from layerdiff.capture.assemble.thinning import NONFINITE_ROWS, Thinner, is_nonfinite
+from layerdiff.capture.assemble.tokens import Places, TokenTable
+from layerdiff.capture.model.adapter import Continuation, Feed, Grid, Tokens
+from layerdiff.capture.state.weak import ByIdentity
+from layerdiff.capture.trace import whole
+from layerdiff.capture.trace.tape import Chunk
+from layerdiff_core.records import TOKEN, UNMAPPED, ContextValue, Layout, Pass, TokenFlag
+
+_PASS_ROWS = 900_000  # leaves a frame room for the rows with NaN, and for whole tensors
+_CACHED_PLANS = 64
+_NO_GRID = Grid(1, 0)
+
+_plans: dict[Any, tuple[Plan, NDArray[np.int64] | None]] = {}
+_last_outputs = ByIdentity[list[Source]]()  # by feed, for the calls that continue its pass
+
+
+@dataclass(eq=False)
+class PendingPass:
+    root: str
+    step: int
+    feed: Feed | None
+    salt: int
+    context: dict[str, ContextValue]
+    stray: bool = False  # one call outside a pass; its neighbours may join it
+    continuation: Continuation | None = None
+    initial_context: dict[str, ContextValue] = field(default_factory=dict)
+    dropped: bool = False  # the queue had no room for a chunk
+    failed: bool = False  # a chunk raised
+    chunks: list[Chunk] = field(default_factory=list)  # of a stray, which waits to be whole
+    copies: dict[int, whole.Copy] = field(default_factory=dict)  # by place in the log
+    assembly: "Assembly | None" = None
+    began_at: float = field(default_factory=time.time)
+
+    def can_join(self, other: "PendingPass") -> bool:
+        same = (self.step, self.salt, self.context) == (other.step, other.salt, other.context)
+        return same and self.stray and other.stray and self.feed is other.feed
+
+
+class Assembly:
+    def __init__(self, pending: PendingPass, budget: int, one_in: int) -> None:
+        self.contents = DistinctTensors()
+        self._fed = pending.feed.tokens if pending.feed else Tokens(np.zeros(0, TOKEN))
+        self._grid = pending.feed.grid if pending.feed else _NO_GRID
+        self._tokens = TokenTable(self._fed.table, self._grid, pending.step)
+        self._thinner = Thinner(self._tokens, budget, one_in)
+
+    def absorb(self, chunks: list[Chunk]) -> None:
+        self.contents.absorb(chunks, self._thinner)
+
+    def finish(self, pending: PendingPass, allowance: whole.Allowance) -> tuple[Pass, int]:
+        """The pass, and how many of its tensors could not be kept whole."""
+        contents, tokens = self.contents, self._tokens
+        contents.close()
+        plan, order = self._plan(pending)
+        axes = [plan.found[a.size] if a.kind == "found" else tokens.places(a) for a in plan.axes]
+        axes = [tokens.widened(places) for places in axes]
+        if pending.feed and not pending.continuation and not pending.stray:
+            self._remember_outputs(pending.feed, plan, axes)
+        item = Pass(
+            root=pending.root,
+            step=pending.step,
+            layout=plan.layout,
+            tokens=tokens.table,
+            axes=np.array(axes, np.int32).reshape(len(axes), len(tokens)),
+            rows=contents.rows,
+            top=contents.top,
+            context=pending.context | self._fed.context,
+            requests=self._fed.requests,
+            conditions=self._fed.conditions,
+            time=pending.began_at,
+        )
+        stored = {}
+        if (total := int(plan.layout.row_starts[-1])) > _PASS_ROWS:
+            longest = max(spec.rows for spec in plan.layout.tensors)
+            self._thinner.lower_budget(longest * _PASS_ROWS // total)
+        if contents.held is not None or not self._thinner.kept().all():
+            stored = self._thin(item, plan)
+        elif order is not None:
+            item.rows = take(contents.rows, order)
+        if pending.salt:
+            item.tokens = _salted(item.tokens, pending.salt)
+        copies = [
+            (plan.tensor_at[at], c) for at, c in pending.copies.items() if at in plan.tensor_at
+        ]
+        return item, whole.pack(item, copies, stored, allowance) if copies else 0
+
+    def _plan(self, pending: PendingPass) -> tuple[Plan, NDArray[np.int64] | None]:
+        """The plan, and which distinct row each of its rows is, unless they are in order."""
+        contents, grid = self.contents, self._grid
+        two_sided = bool(grid.length and (grid.encoder_length or grid.samples))
+        key = None
+        if (
+            len(contents.call_logs) == 1
+            and contents.size <= CACHED_ROWS
+            and not pending.continuation
+        ):
+            call_log = contents.call_logs[0]
+            tags = (*pending.context.items(),) if call_log.has_context else ()
+            key = (call_log, tuple(contents.numbers), two_sided, tags)
+            if (cached := _plans.get(key)) and cached[0].fits(contents):
+                return cached
+        sources = _last_outputs.get(pending.feed) if pending.continuation else None
+        trust_shapes = pending.continuation is None or pending.continuation.same_rows
+        planner = Planner(contents, self._tokens, two_sided, sources or [], trust_shapes)
+        plan = planner.plan(pending.initial_context, pending.context)
+        numbers = [
+            number for tensor in plan.tensors for number in tensor.contents[1:] or tensor.contents
+        ]
+        order = None
+        if numbers != list(range(len(contents.starts) - 1)):
+            spans = (np.arange(contents.starts[n], contents.starts[n + 1]) for n in numbers)
+            order = np.concatenate([np.zeros(0, np.int64), *spans])
+        if key is not None and not plan.found:
+            if len(_plans) >= _CACHED_PLANS:
+                del _plans[next(iter(_plans))]
+            _plans[key] = plan, order
+        return plan, order
+
+    def _remember_outputs(self, feed: Feed, plan: Plan, axes: list[Places]) -> None:
+        sources = [
+            Source(
+                tensor.view.width,
+                self.contents.hashes_of(tensor.contents[0]).copy(),
+                axes[plan.layout.tensors[tensor.index].axis][: len(self._fed.table)],
+            )
+            for tensor in reversed(plan.last_outputs)
+        ]
+        _last_outputs.set(feed, sources)
+
+    def _thin(self, item: Pass, plan: Plan) -> dict[int, NDArray[np.int64]]:
+        """Leave only the kept tokens' rows, and those with NaN or Inf. Return which those are."""
+        contents, thinner = self.contents, self._thinner
+        held = np.ones(contents.size, bool) if contents.held is None else contents.held
+        where = np.cumsum(held) - 1
+        nonfinite = np.zeros(contents.size, bool)
+        nonfinite[held] = is_nonfinite(contents.rows)
+        axes: dict[tuple[int, bytes], int] = {}
+        places: list[Places] = []
+        specs, rows, top, stored = [], [], [], {}
+        for tensor, spec in zip(plan.tensors, plan.layout.tensors, strict=True):
+            starts = contents.starts[tensor.contents[1:] or tensor.contents]
+            span = starts[:, None] + np.arange(spec.rows)
+            if spec.axis == UNMAPPED:
+                wanted = np.arange(spec.rows) < thinner.budget
+            else:
+                wanted = thinner.rows_kept(item.axes[spec.axis], spec.rows)
+            wanted[np.flatnonzero(nonfinite[span].any(axis=0))[:NONFINITE_ROWS]] = True
+            wanted &= held[span].all(axis=0)
+            left = stored[tensor.index] = np.flatnonzero(wanted)
+            axis = UNMAPPED
+            if spec.axis != UNMAPPED:
+                axis = axes.setdefault((spec.axis, np.packbits(wanted).tobytes()), len(axes))
+                if axis == len(places):
+                    renumbered = np.append(np.where(wanted, np.cumsum(wanted) - 1, -1), -1)
+                    places.append(renumbered[item.axes[spec.axis]])
+            specs.append(spec._replace(rows=len(left), axis=axis))
+            rows.append(where[span[:, left]].reshape(-1))
+            if spec.logits:
+                top.append(tensor.top + left)
+        nothing = np.zeros(0, np.int64)
+        item.layout = Layout(plan.layout.calls, tuple(specs))
+        item.axes = np.array(places, np.int32).reshape(len(places), len(item.tokens))
+        item.rows = take(contents.rows, np.concatenate([nothing, *rows]))
+        item.top = take(contents.top, np.concatenate([nothing, *top]))
+        item.tokens = item.tokens.copy()
+        thinned = ~thinner.kept() & (item.tokens["flags"] & TokenFlag.PADDING == 0)
+        item.tokens["flags"][thinned] |= np.uint32(TokenFlag.THINNED)
+        return stored
+
+
+def _salted(tokens: NDArray[np.void], salt: int) -> NDArray[np.void]:
+    tokens = tokens.copy()
+    for column in (tokens["name"], tokens["previous"]):
+        column[column != 0] ^= np.uint64(salt % (1 << 64))
+    return tokens

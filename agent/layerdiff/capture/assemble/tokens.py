@@ -1,0 +1,120 @@
+"""A pass's tokens, and the axes that lead from them to rows."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerdiff.capture.model.adapter import Grid
+from layerdiff.capture.trace.views import Axis
+from layerdiff_core.naming import anonymous_names
+from layerdiff_core.records import TOKEN, TokenFlag
+from layerdiff_core.rows import Rows
+
+Places = NDArray[np.int32]  # each token's row, or -1
+
+
+class TokenTable:
+    """The fed tokens, then a group of anonymous ones for each axis that needs its own."""
+
+    def __init__(self, fed: Rows, grid: Grid, step: int) -> None:
+        self.groups = [fed]
+        self._grid, self._step = grid, step
+        self._starts: dict[Axis, int] = {}
+        self._count = len(fed)
+
+    def __len__(self) -> int:
+        return self._count
+
+    @property
+    def table(self) -> Rows:
+        return self.groups[0] if len(self.groups) == 1 else np.concatenate(self.groups)
+
+    def places(self, axis: Axis) -> Places:
+        """As long as the table is now. `widened` fits it to a table that has grown since."""
+        batch, length = self._grid.batch, self._grid.length
+        if axis.kind in ("samples", "dump"):
+            if axis not in self._starts:
+                self._add_anonymous(axis)
+            return self._run(
+                self._starts[axis], axis.size * (batch if axis.kind == "samples" else 1)
+            )
+        if axis.kind == "encoder":
+            return self._run(batch * length, batch * self._grid.encoder_length)
+        places = self._run(0, batch * length)
+        if axis.kind == "tokens":
+            return places
+        own = places[: batch * length]
+        item, column = np.divmod(own, length)
+        if axis.kind == "broadcast":
+            own[:] = column
+        elif axis.kind == "transposed":
+            own[:] = column * batch + item
+        elif axis.kind == "tail":
+            column -= length - axis.size
+            own[:] = np.where(column >= 0, item * axis.size + column, -1)
+        elif axis.kind == "last":
+            tokens = self.groups[0][: len(own)]
+            real = np.flatnonzero(tokens["flags"] & TokenFlag.PADDING == 0)
+            ends = real[np.diff(tokens["sequence"][real].astype(np.int64), append=-1) != 0]
+            own[:] = -1
+            own[ends] = tokens["sequence"][ends]
+        elif axis.stripe is not None:
+            shape, dimension, start = axis.stripe
+            held = np.take(own.reshape(shape), range(start, start + axis.size), dimension)
+            own[:] = -1
+            own[held.reshape(-1)] = np.arange(held.size)
+        else:  # pooled: the name of a bidirectional sequence's first token stands for all of it
+            tokens = self.groups[0][: len(own)]
+            first = (tokens["position"] == 0) & (tokens["flags"] & TokenFlag.PADDING == 0)
+            own[:] = np.where(first, item, -1) if first.sum() <= batch else -1
+        return places
+
+    def widened(self, places: Places) -> Places:
+        missing = self._count - len(places)
+        return np.pad(places, (0, missing), constant_values=-1) if missing else places
+
+    def _run(self, start: int, count: int) -> Places:
+        places = np.full(self._count, -1, np.int32)
+        part = places[start : start + count]
+        part[:] = np.arange(len(part))
+        return places
+
+    def _add_anonymous(self, axis: Axis) -> None:
+        count = axis.size
+        if axis.kind == "dump":
+            samples, names = 1, anonymous_names(count, "dump", self._step, count)
+        else:
+            samples, names = self._grid.batch, anonymous_names(count, count)
+        group = np.zeros((samples, count), TOKEN)
+        group["name"] = np.array(names, np.uint64)
+        group["previous"][:, 1:] = group["name"][:, :-1]
+        group["id"], group["flags"] = -1, TokenFlag.ANONYMOUS
+        group["position"], group["sequence"] = np.arange(count), np.arange(samples)[:, None]
+        self._starts[axis] = self._count
+        self.groups.append(group.reshape(-1))
+        self._count += group.size
+
+
+def find_rows(
+    hashes: NDArray[np.uint64], source: NDArray[np.uint64], places: Places, tokens: Rows
+) -> Places | None:
+    """Whose rows these are, if every one of them was picked from the source's."""
+    if not np.isin(hashes, source).all():
+        return None
+    wanted: dict[int, list[int]] = {}
+    for row, value in enumerate(hashes.tolist()):
+        wanted.setdefault(value, []).append(row)
+    present = np.flatnonzero(places >= 0)
+    present = present[np.isin(source[places[present]], hashes)]
+    holders: dict[int, list[int]] = {}
+    for token, value in zip(present.tolist(), source[places[present]].tolist(), strict=True):
+        holders.setdefault(value, []).append(token)
+    found = np.full(len(places), -1, np.int32)
+    for value, rows in wanted.items():
+        candidates = holders.get(value, [])
+        # Equal rows are told apart by order. With fewer rows than tokens, that is a guess unless
+        # the tokens have one name; with more, a token has several rows.
+        if len(candidates) == len(rows) or (
+            len(candidates) > len(rows) and len(set(tokens["name"][candidates].tolist())) == 1
+        ):
+            found[candidates[: len(rows)]] = rows
+    return found

@@ -1,0 +1,1 @@
+"""How control reaches the agent: module calls, compiled code and CUDA graphs."""

@@ -1,0 +1,100 @@
+"""Recording what is not a module's call: dumps, operators and gradients."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from layerdiff.capture.hooks import passes
+from layerdiff.capture.hooks.compiled import guard
+from layerdiff.capture.hooks.recording import Origin, Recording, passes_filter
+from layerdiff.capture.model.models import is_chosen
+from layerdiff.capture.model.module_info import Kind, named_info
+from layerdiff.capture.state import context as contexts
+from layerdiff.capture.state import control
+from layerdiff.capture.state.threads import clock, thread
+from layerdiff.capture.stream import writer
+from layerdiff_core.notices import warn_once
+
+
+@dataclass(slots=True)
+class OpenCall:
+    output: Any = None
+
+
+def current_origin() -> Origin | None:
+    """The pass being recorded on this thread."""
+    return passes.latest.origin if thread.tape and thread.tape.model is not None else None
+
+
+def is_wanted(name: str, cls: str, context: Mapping[str, object]) -> bool:
+    """Whether a dump made now would be recorded, so that its value is worth computing."""
+    step = clock.use()
+    if thread.tape is False or not (thread.tape or control.records(step)):
+        return False
+    choice = control.current()
+    tags = contexts.merged(contexts.current.get(), context) if choice.filter else ()
+    return is_chosen(name, cls, None, choice.exclude) and passes_filter(name, cls, step, tags)
+
+
+@contextmanager
+def open_call(
+    name: str,
+    cls: str,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    kind: Kind = "operator",
+    context: Mapping[str, object] | None = None,
+    origin: Origin | None = None,
+    whole: bool = False,
+) -> Iterator[OpenCall]:
+    """Record a call whose result the block puts in `.output`.
+
+    It joins the running pass. Outside one it belongs to the tokens of `origin`, or to the step.
+    """
+    call, tape, recording = OpenCall(), thread.tape, None
+    if tape is None and guard.can_record():
+        step = clock.use() if origin is None else origin.step
+        if control.records(step) and (origin is None or origin.model.is_alive):
+            recording = Recording(origin or step, stray=True)
+            tape = recording.tape
+    if not tape:
+        yield call
+        return
+    full = control.current().full
+    info = named_info(name, cls, kind, whole or (full is not None and full.matches(name, cls)))
+    tags = contexts.current.get()
+    tape.enter(info, args, kwargs or {}, contexts.merged(tags, context) if context else tags)
+    try:
+        yield call
+    finally:
+        tape.exit(call.output)
+        if recording is not None:
+            _close(recording)
+
+
+def record_call(
+    name: str,
+    cls: str,
+    inputs: Any,
+    outputs: Any,
+    kind: Kind,
+    context: Mapping[str, object] | None = None,
+    origin: Origin | None = None,
+    whole: bool = False,
+) -> None:
+    """Record a call that has already returned."""
+    args = inputs if isinstance(inputs, (tuple, list)) else (inputs,)
+    with open_call(name, cls, args, None, kind, context, origin, whole) as call:
+        call.output = outputs
+
+
+def _close(recording: Recording) -> None:
+    thread.busy = True
+    try:
+        recording.close()
+    except Exception as error:
+        warn_once("close", f"A value is not recorded: {error!r}.")
+        writer.count_loss("an error in the agent", tensors=1)
+    finally:
+        thread.busy = False

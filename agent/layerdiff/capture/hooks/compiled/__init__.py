@@ -1,0 +1,1 @@
+"""Recording inside the graphs that torch.compile builds."""

@@ -1,0 +1,37 @@
+"""Whether a call computes real values, and whether a graph should be able to record it."""
+
+import torch
+from torch.nn import Module
+
+from layerdiff.capture.model import models
+from layerdiff.capture.state.switches import switches
+
+_kept_out = False
+
+
+def keep_out() -> None:
+    """For an engine that compiles and captures by itself. Its adapter says what goes unseen."""
+    global _kept_out
+    _kept_out = True
+
+
+def may_record(module: Module | None) -> bool:
+    """Whether a graph that is traced now should be able to record this module, or a dump, later."""
+    if module is None:
+        return not _kept_out and (switches.attached or switches.follows_every_model())
+    model = models.known_owner(module)
+    attached = model is not None and models.attachments.get(model.root) is not None
+    return not _kept_out and (attached or switches.follows_every_model())
+
+
+def can_record() -> bool:
+    """Whether a pass that begins now computes real values."""
+    modes = torch._C._TorchDispatchModeKey
+    return not (
+        torch._C._get_tracing_state()
+        or torch.compiler.is_compiling()
+        or torch._C._get_dispatch_mode(modes.FAKE)
+        or torch._C._get_dispatch_mode(modes.PROXY)
+        or torch._C._functorch.peek_interpreter_stack()
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )

@@ -1,0 +1,142 @@
+"""The operator that, inside a compiled graph, does what the wrapper does around an eager call."""
+
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+
+from layerdiff.capture.hooks import passes
+from layerdiff.capture.state.threads import thread
+from layerdiff.capture.stream.unseen import report_unseen
+
+EAGER = "Run with TORCH_COMPILE_DISABLE=1 to record them."
+OPAQUE = object()  # an argument that cannot pass through a graph, such as a cache
+
+
+class Hole(NamedTuple):
+    """The place of one of a marker's tensors."""
+
+    number: int
+
+
+class Route(NamedTuple):
+    """Dynamo's own expression for a module, in the variables of the compiled function.
+
+    Like layers share a graph, so only the running frame knows which of them it is.
+    """
+
+    function: tuple[str, str]  # its file and name
+    expression: CodeType
+
+    def follow(self) -> Module:
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            if (frame.f_code.co_filename, frame.f_code.co_name) == self.function:
+                scope = {"L": frame.f_locals, "G": frame.f_globals}
+                module: Module = eval(self.expression, scope, _helpers)
+                return module
+            frame = frame.f_back
+        raise LookupError("the graph runs outside the function that it was compiled for")
+
+
+class Marker(NamedTuple):
+    action: Callable[[Any], None]
+    skeleton: Any  # what the action is given: a call's (args, kwargs), or its result
+    is_first: bool  # of its graph
+
+
+class _Open(threading.local):
+    """A pass that a marker began, because the compiled function calls the root itself."""
+
+    root: Module | None = None
+    opened: passes.OpenPass | None = None
+
+
+_markers: list[Marker] = []
+_open = _Open()
+_helpers: dict[str, object] = {}  # the functions that dynamo's routes can name
+
+
+@cache
+def operator() -> Any:
+    """Defined at the first trace, since dynamo is sometimes imported halfway through these."""
+    from torch._dynamo import guards
+    from torch._higher_order_ops import effects
+
+    _helpers.update(guards._get_closure_vars())
+    torch.library.define(
+        "layerdiff::mark", "(Tensor? token, Tensor[] values, int number) -> Tensor"
+    )
+    torch.library.impl("layerdiff::mark", "CompositeExplicitAutograd", _run)
+    torch.library.register_fake("layerdiff::mark", new_token)
+    mark = torch.ops.layerdiff.mark.default
+    # With no effect declared, the compiler would drop it as dead code.
+    effects._register_effectful_op(mark, effects._EffectType.ORDERED)
+    return mark
+
+
+def add(marker: Marker) -> int:
+    _markers.append(marker)
+    return len(_markers) - 1
+
+
+def report_failure(error: Exception) -> None:
+    report_unseen(f"Layers inside torch.compile could not be recorded ({error!r}).", EAGER)
+
+
+def new_token(*_: object) -> torch.Tensor:
+    return torch.empty(1, dtype=torch.uint8, device="cpu")
+
+
+def _run(token: torch.Tensor | None, tensors: list[torch.Tensor], number: int) -> torch.Tensor:
+    try:
+        marker = _markers[number]
+        if marker.is_first and _open.opened is not None:
+            _end_pass(None, RuntimeError())  # the graph that began it has raised
+        marker.action(_filled(marker.skeleton, tensors))
+    except Exception as error:
+        report_failure(error)
+    return new_token()
+
+
+def enter(route: Route, call: tuple[Any, Any]) -> None:
+    tape = thread.tape
+    if tape is None:
+        module = route.follow()
+        _open.opened = passes.begin(module, *call)
+        _open.root = module if _open.opened else None
+    elif tape and (info := passes.info_of(tape, route.follow())).recorded:
+        tape.enter(info, *call)
+
+
+def leave(route: Route, output: object) -> None:
+    tape = thread.tape
+    if _open.root is not None and route.follow() is _open.root:
+        _end_pass(output, None)
+    elif tape and passes.info_of(tape, route.follow()).recorded:
+        tape.exit(output)
+
+
+def call_method(method: Callable[..., None], call: tuple[Any, Any]) -> None:
+    method(*call[0], **call[1])
+
+
+def _end_pass(output: object, error: BaseException | None) -> None:
+    opened, _open.root, _open.opened = _open.opened, None, None
+    if opened is not None:
+        passes.end(opened, output, error)
+
+
+def _filled(skeleton: Any, tensors: list[torch.Tensor]) -> Any:
+    if isinstance(skeleton, Hole):
+        return tensors[skeleton.number]
+    if isinstance(skeleton, tuple):
+        return tuple(_filled(item, tensors) for item in skeleton)
+    if isinstance(skeleton, dict):
+        return {key: _filled(item, tensors) for key, item in skeleton.items()}
+    return skeleton

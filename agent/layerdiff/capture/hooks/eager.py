@@ -1,0 +1,86 @@
+"""One wrapper around every module's call.
+
+It stands outside the module's own hooks, so what a hook changes belongs to that module. Unlike a
+global hook it sees keyword arguments, and leaves torch's path for hookless modules in use.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+
+from layerdiff.capture.hooks import passes
+from layerdiff.capture.hooks.compiled.graph_safe import skip_frames_of
+from layerdiff.capture.state.threads import thread
+
+_original: Callable[..., Any] = torch.nn.Module._call_impl
+_installed = False
+_frames = torch._C._dynamo.eval_frame
+_dynamo_callback = getattr(_frames, "get_eval_frame_callback", lambda: None)
+
+
+def install() -> None:
+    global _original, _installed
+    if not _installed:
+        _original, _installed = Module._call_impl, True
+        Module._call_impl = _call_impl  # type: ignore[method-assign,assignment]
+        skip_frames_of(_call_impl)
+        skip_frames_of(_between_graphs)
+
+
+def uninstall() -> None:
+    """If another tool has wrapped the wrapper since, it stays, and passes calls through."""
+    global _installed
+    if Module._call_impl is _call_impl:
+        Module._call_impl, _installed = _original, False  # type: ignore[method-assign]
+
+
+def _call_impl(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+    if is_dynamo_compiling():  # `compiled.tracing` puts the recording into the graph
+        return _original(self, *args, **kwargs)
+    if _dynamo_callback() is not None:
+        return _between_graphs(self, args, kwargs)
+    tape = thread.tape
+    if tape is False:
+        return _original(self, *args, **kwargs)
+    if tape is None:
+        return passes.run_pass(self, partial(_original, self), args, kwargs)
+    info = tape.infos.get(id(self)) or passes.info_of(tape, self)
+    if not info.recorded:
+        return _original(self, *args, **kwargs)
+    tape.enter(info, args, kwargs)
+    output = None
+    try:
+        output = _original(self, *args, **kwargs)
+    finally:
+        tape.exit(output)
+    return output
+
+
+def _between_graphs(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The same, where dynamo compiles every frame that starts. It must see only the model's."""
+    callback = _frames.set_eval_frame(None)
+    try:
+        call, tape = partial(_with_dynamo, callback, module), thread.tape
+        if not tape or not (info := passes.info_of(tape, module)).recorded:
+            return passes.run_pass(module, call, args, kwargs)
+        tape.enter(info, args, kwargs)
+        output = None
+        try:
+            output = call(*args, **kwargs)
+        finally:
+            tape.exit(output)
+        return output
+    finally:
+        _frames.set_eval_frame(callback)
+
+
+def _with_dynamo(callback: Any, module: Module, /, *args: Any, **kwargs: Any) -> Any:
+    _frames.set_eval_frame(callback)
+    try:
+        return _original(module, *args, **kwargs)
+    finally:
+        _frames.set_eval_frame(None)

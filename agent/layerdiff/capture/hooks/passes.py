@@ -1,0 +1,178 @@
+"""The beginning and end of a top-level call. Nothing here lets an error reach the host."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from layerdiff.capture.hooks.compiled import guard
+from layerdiff.capture.hooks.recording import Origin, Recording
+from layerdiff.capture.model import models
+from layerdiff.capture.model.adapter import Continuation, Feed, adapters
+from layerdiff.capture.model.models import Model
+from layerdiff.capture.model.module_info import UNRECORDED, ModuleInfo
+from layerdiff.capture.state import control
+from layerdiff.capture.state.switches import switches
+from layerdiff.capture.state.threads import clock, thread
+from layerdiff.capture.stream import writer
+from layerdiff.capture.stream.unseen import report_scripted
+from layerdiff.capture.trace.tape import Tape
+from layerdiff_core.notices import warn_once
+
+
+@dataclass(slots=True)
+class OpenPass:
+    """With no feed, the pass is hidden. With no recording, only its tokens are followed."""
+
+    feed: Feed | None = None
+    recording: Recording | None = None
+
+
+class _Latest(threading.local):
+    origin: Origin | None = None  # of the running pass, or of the last one
+
+
+latest = _Latest()
+
+
+def run_pass(
+    module: Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Call `function` as a pass of the module's model, or plainly if a pass is running."""
+    opened = begin(module, args, kwargs) if thread.tape is None else None
+    if opened is None:
+        return function(*args, **kwargs)
+    try:
+        output = function(*args, **kwargs)
+    except BaseException as error:
+        end(opened, None, error)
+        raise
+    end(opened, output)
+    return output
+
+
+def begin(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpenPass | None:
+    """Begin a pass and its top call. None: this module is not followed, but its parts may be."""
+    if not (models.callbacks or is_followed(module)):
+        return None
+    thread.tape, thread.busy = False, True
+    try:
+        opened = _begin(module, args, kwargs)
+    except Exception as error:
+        warn_once("begin", f"A pass of {type(module).__name__} is not recorded: {error!r}.")
+        writer.count_loss("an error in the agent", passes=1)
+        opened, thread.tape = OpenPass(), False
+    except BaseException:
+        thread.tape = None
+        raise
+    finally:
+        thread.busy = False
+    if opened is None:
+        thread.tape = None
+    return opened
+
+
+def end(opened: OpenPass, output: Any, error: BaseException | None = None) -> None:
+    try:
+        if opened.recording is not None:
+            tape = opened.recording.tape
+            while tape.stack:
+                tape.exit(output if len(tape.stack) == 1 else None)
+        thread.tape, thread.busy = False, True
+        if opened.feed is not None:
+            opened.feed.finish(output)
+        if opened.recording is not None:
+            opened.recording.close(error)
+        elif opened.feed is not None:
+            writer.current().follow(opened.feed)
+    except Exception as failure:
+        warn_once("end", f"A pass is not recorded: {failure!r}.")
+        writer.count_loss("an error in the agent", passes=1)
+    finally:
+        thread.tape, thread.busy = None, False
+
+
+def info_of(tape: Tape, module: Module) -> ModuleInfo:
+    """For a module that the tape does not know yet."""
+    try:
+        return UNRECORDED if tape.model is None else tape.model.info(module)
+    except Exception as error:
+        warn_once("survey", f"{type(module).__name__} is not recorded: {error!r}.")
+        return UNRECORDED
+
+
+def model_of(module: Module, root: Module | None = None) -> Model | None:
+    if (model := models.known_owner(module)) is not None:
+        return model
+    adapter = next(each for each in adapters if each.claims(module))
+    root = adapter.root_of(module) if root is None else root
+    if root is None:
+        return None
+    model = models.known_owner(root)
+    return model if model is not None and model.root is root else Model(root, adapter)
+
+
+def is_followed(module: Module) -> bool:
+    return switches.follows_every_model() or _is_attached(module)
+
+
+def _is_attached(module: Module) -> bool:
+    model = models.known_owner(module)
+    if model is None:
+        return False
+    return models.attachments.get(model.root) is not None
+
+
+def _begin(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpenPass | None:
+    # Checkpointing runs modules again during the backward pass.
+    if not guard.can_record() or torch._C._current_graph_task_id() != -1:
+        return OpenPass()
+    model = model_of(module)
+    if model is None or model.muted:
+        return OpenPass()
+    model.announce()
+    if not is_followed(module):  # only a check wants to know of it
+        if switches.attached:
+            return None
+        clock.begin_pass()
+        return OpenPass()
+    fed = _feed(model, module, args, kwargs)
+    origin = latest.origin
+    if isinstance(fed, Feed):
+        origin = latest.origin = Origin(model, fed, clock.begin_pass(), switches.salt)
+    elif fed is None:
+        latest.origin = None
+    if fed is None or origin is None or origin.model is not model:
+        return OpenPass()
+    opened = OpenPass(fed if isinstance(fed, Feed) else None)
+    if control.records(origin.step):
+        if model.choice is not control.current():
+            model.survey()
+        opened.recording = Recording(origin, fed if isinstance(fed, Continuation) else None)
+        if opened.recording.writer.describe(model):
+            report_scripted(model.root)
+        tape = thread.tape = opened.recording.tape
+        if (info := model.info(module)).recorded:
+            tape.enter(info, args, kwargs)
+    return opened
+
+
+def _feed(
+    model: Model, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Feed | Continuation | None:
+    default = adapters[-1]
+    if model.adapter is not default:
+        try:
+            return model.adapter.feed(model, module, args, kwargs)
+        except Exception as error:
+            name = model.adapter.name
+            warn_once(
+                name,
+                f"This version of {name} is not understood ({error!r}), so its model is read as "
+                "a plain one, and fewer tokens may match.",
+            )
+            model.adapter = default
+    return default.feed(model, module, args, kwargs)

@@ -1,0 +1,144 @@
+"""What the agent must learn from whatever calls a model: which rows belong to which tokens."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn import Module
+
+from layerdiff.kernels.streams import Download, current_stream
+from layerdiff.kernels.tensors import isolated, plain
+from layerdiff_core.naming import chain_names, seed_name
+from layerdiff_core.records import TOKEN, ContextValue, TokenFlag
+from layerdiff_core.rows import BUCKETS, Rows
+
+if TYPE_CHECKING:
+    from layerdiff.capture.model.models import Model
+
+
+class Grid(NamedTuple):
+    """The sizes by which tensors are cut into rows. A flat batch of N tokens is Grid(1, N)."""
+
+    batch: int
+    length: int  # 0 for a model with no tokens
+    encoder_length: int = 0
+    key_length: int = 0  # cached and new tokens together, if known
+    samples: bool = False  # each batch item has a float input, such as an image
+    pooled: bool = False  # a [batch, width] tensor describes whole sequences
+    kept_logits: int = 0  # the caller asked for the logits of this many last tokens
+    last_logits: tuple[int, ...] = ()  # the shape with a row for each sequence's last token
+
+
+@dataclass
+class Tokens:
+    """A pass's tokens: batch x length of them in row-major order, then the encoder's likewise."""
+
+    table: Rows  # TOKEN
+    requests: tuple[str, ...] = ()  # one for each sequence, or none
+    conditions: NDArray[np.float32] = field(
+        default_factory=lambda: np.zeros((0, BUCKETS), np.float32)
+    )
+    context: dict[str, ContextValue] = field(default_factory=dict)
+
+
+class Feed(ABC):
+    """What one pass was fed. Building it must be quick, and must not wait for the device."""
+
+    grid: Grid
+
+    def finish(self, output: object) -> None:  # noqa: B027
+        """Called on the model's thread when the pass ends, with None if it raised."""
+
+    @abstractmethod
+    def resolve(self) -> Tokens:
+        """Called once on the background thread, in order, for unrecorded passes too."""
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        return self.resolve()
+
+
+class Continuation(NamedTuple):
+    """Returned in place of a feed: this call belongs to the model's previous pass on this thread.
+
+    With `same_rows`, tensors are cut by that pass's grid. Without, as for a separate logits call,
+    input rows are looked up by hash among the rows of that pass's last outputs.
+    """
+
+    same_rows: bool = False
+
+
+class Adapter(ABC):
+    """One way of calling models. One that raises is replaced by the default, with a warning."""
+
+    name: str
+
+    @abstractmethod
+    def claims(self, module: Module) -> bool:
+        """Whether this module, called at top level for the first time, is the engine's."""
+
+    def root_of(self, module: Module) -> Module | None:
+        """The model from which paths are counted, or None to ignore this call."""
+        return module
+
+    def records(self, module: Module) -> bool:
+        """False for a module whose result holds only part of what it computed."""
+        return True
+
+    @abstractmethod
+    def feed(
+        self, model: "Model", module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Feed | Continuation | None:
+        """Read a top-level call. None skips it, as for warm-up, and counts no step."""
+
+
+# Asked in order about a module that is called at top level and is part of no known model.
+# `layerdiff.install` fills the list, and puts the default adapter, which claims all, last.
+adapters: list[Adapter] = []
+
+
+class HostCopy:
+    """A small tensor's values as they are now, copied without waiting for the device."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._is_cpu = tensor.is_cpu
+        with isolated():
+            values = plain(tensor)
+            copy = values.to(
+                torch.float32 if values.is_floating_point() else values.dtype, copy=True
+            )
+            self._download = Download(copy, current_stream(copy.device))
+
+    def peek(self) -> Any:
+        """The values as Python numbers if they need no wait, else None."""
+        return self.numpy().tolist() if self._is_cpu else None
+
+    def numpy(self) -> NDArray[Any]:
+        """May wait, so call it from `Feed.resolve`."""
+        return self._download.result()
+
+
+def causal_tokens(
+    ids: list[int], sequence: int, start: int = 0, previous: int = 0, seed: int | None = None
+) -> Rows:
+    """Tokens from position `start` on. `previous` names the token before them, if there is one."""
+    table = np.zeros(len(ids), TOKEN)
+    if not ids:
+        return table
+    names = chain_names(previous or (seed_name() if seed is None else seed), ids)
+    table["name"], table["previous"] = names, [previous, *names[:-1]]
+    table["id"], table["sequence"] = np.array(ids).astype(np.int32), sequence
+    table["position"] = np.arange(start, start + len(ids))
+    if start and len(ids) == 1:
+        table["flags"] = TokenFlag.DECODE
+    return table
+
+
+def padding_tokens(count: int, sequence: int = 0) -> Rows:
+    table = np.zeros(count, TOKEN)
+    table["sequence"], table["flags"] = sequence, TokenFlag.PADDING
+    return table

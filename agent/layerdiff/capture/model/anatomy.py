@@ -1,0 +1,68 @@
+"""What a model's modules reveal of its structure, with no knowledge of particular models."""
+
+import re
+from collections.abc import Iterable
+
+from torch.nn import Embedding, Module
+
+from layerdiff.capture.model.module_info import ANY_WIDTH
+
+ROUTER_WIDTH = 512
+
+_PAIRWISE = re.compile(
+    r"rel(ative)?_(attention_bias|bias|pos|emb)|distance_emb|position_bias|alibi"
+)
+_HEAD_SIZE = re.compile(r"head_(dim|size)$|^(key_value_proj_dim|d_head|d_kv?|dim_head)$")
+
+
+def head_sizes(modules: Iterable[Module]) -> frozenset[int]:
+    return frozenset(
+        value
+        for module in modules
+        for key, value in vars(module).items()
+        if type(value) is int and _HEAD_SIZE.search(key)
+    )
+
+
+def encoder_and_decoder(root: Module) -> tuple[Module, Module] | None:
+    if not getattr(getattr(root, "config", None), "is_encoder_decoder", False):
+        return None
+    for module in root.modules():
+        encoder, decoder = module._modules.get("encoder"), module._modules.get("decoder")
+        if encoder is not None and decoder is not None:
+            return encoder, decoder
+    return None
+
+
+def logits_sources(root: Module, paths: dict[Module, str]) -> list[tuple[Module, int]]:
+    """The modules whose main output may be logits, best first, with the width that shows it."""
+    sizes = [m.num_embeddings for m in paths if isinstance(m, Embedding)]
+    vocabulary = max(sizes, default=0)
+    found = [(m, ANY_WIDTH) for m in paths if type(m).__name__.endswith("LogitsProcessor")]
+    try:
+        head = getattr(root, "get_output_embeddings", lambda: None)()
+    except (AttributeError, NotImplementedError):
+        head = None
+    if isinstance(head, Module) and head in paths and not isinstance(head, Embedding):
+        found.append((head, ANY_WIDTH))
+    found += [(m, ANY_WIDTH) for m, path in paths.items() if path.split(".")[-1] == "lm_head"]
+    if vocabulary and not found and not hasattr(root, "config"):
+        projections = [m for m in paths if getattr(m, "out_features", None) == vocabulary]
+        found += [(module, vocabulary) for module in projections[-1:]]
+    # With tied weights the root may project by itself.
+    return [*found, (root, vocabulary)] if vocabulary else found
+
+
+def is_pairwise(path: str) -> bool:
+    return bool(_PAIRWISE.search(path.rpartition(".")[2]))
+
+
+def is_router(path: str, module: Module) -> bool:
+    if not re.search(r"(^|\.)(gate|\w*router\w*)$", path):
+        return False
+    weight = next((p for p in module.parameters() if _dimensions(p) == 2), None)
+    return weight is not None and weight.shape[0] <= min(ROUTER_WIDTH, weight.shape[1] - 1)
+
+
+def _dimensions(parameter: object) -> int:
+    return 0 if hasattr(parameter, "materialize") else getattr(parameter, "ndim", 0)

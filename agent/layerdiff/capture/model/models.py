@@ -1,0 +1,209 @@
+"""The root models of this process, and which of their modules are recorded."""
+
+import gc
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch.nn import Module
+
+from layerdiff.capture.model import anatomy, parallel
+from layerdiff.capture.model.module_info import (
+    UNRECORDED,
+    ModuleInfo,
+    parameter_names,
+    positional_slots,
+    storable,
+    uncompiled_path,
+)
+from layerdiff.capture.state import control
+from layerdiff.capture.state.weak import ByIdentity
+from layerdiff_core.notices import warn_once
+from layerdiff_core.rules import Rules
+
+if TYPE_CHECKING:
+    from layerdiff.capture.model.adapter import Adapter
+
+
+class Attachment(NamedTuple):
+    """What `dumper.attach` asked of a module and those inside it."""
+
+    include: Rules | None = None
+    exclude: Rules | None = None
+    full: Rules | None = None
+    name: str | None = None
+    as_unit: bool = False
+
+
+callbacks: list[Callable[[Module], None]] = []
+attachments = ByIdentity[Attachment]()
+owners = ByIdentity["Model"]()
+_names: Counter[str] = Counter()
+
+
+class Model:
+    """Holds none of the host's objects alive."""
+
+    def __init__(self, root: Module, adapter: "Adapter") -> None:
+        self._root = weakref.ref(root)
+        self.adapter = adapter
+        self.notes: dict[str, Any] = {}  # the adapter's own
+        self.muted = False  # by dumper.detach(model)
+        self.has_state = any(True for _ in root.parameters()) or any(True for _ in root.buffers())
+        self._name = ""
+        self._announced = 0
+        self._transient: set[type] = set()
+        self.survey()
+
+    @property
+    def root(self) -> Module:
+        root = self._root()
+        if root is None:
+            raise ReferenceError("The model has been deleted.")
+        return root
+
+    @property
+    def is_alive(self) -> bool:
+        return self._root() is not None
+
+    @property
+    def name(self) -> str:
+        """Numbered in order of first use, so that two runs of one program agree."""
+        if not self._name:
+            cls = storable(type(self.root).__name__)[:900]
+            _names[cls] += self.has_state  # a Softmax made for one call is no new model
+            self._name = f"{cls}#{_names[cls]}" if self.has_state and _names[cls] > 1 else cls
+        return self._name
+
+    def forget_name(self) -> None:
+        self._name = ""
+
+    def announce(self) -> None:
+        while self._announced < len(callbacks):
+            callback = callbacks[self._announced]
+            self._announced += 1
+            try:
+                callback(self.root)
+            except Exception as error:
+                warn_once("on_model", f"Could not prepare {type(self.root).__name__}: {error!r}.")
+
+    def info(self, module: Module) -> ModuleInfo:
+        """For any module. One that is not in `named_modules()` has no path, and is not recorded."""
+        info = self.infos.get(module)
+        if info is None and type(module) not in self._transient:
+            if any(part is module for part in self.root.modules()):  # it was put in since
+                self.survey()
+            info = self.infos.get(module)
+            if info is None and not module._parameters and not module._modules:
+                self._transient.add(type(module))
+            elif info is None:
+                self.infos.set(module, UNRECORDED)
+        return info or UNRECORDED
+
+    def survey(self) -> None:
+        """Find the modules, and apply the rules now in force."""
+        root = self.root
+        self.choice = control.current()
+        paths = {module: uncompiled_path(path) for path, module in root.named_modules()}
+        parents = {child: module for module in paths for child in module.children()}
+        infos = {m: self._info(m, path, parents.get(m)) for m, path in paths.items()}
+        for module in paths:
+            if attachment := attachments.get(module):
+                _apply(attachment, module, infos)
+        if halves := anatomy.encoder_and_decoder(root):
+            for module in set(halves[0].modules()) - set(halves[1].modules()):
+                infos[module].encoder = True
+        for module, width in anatomy.logits_sources(root, paths):
+            if infos[module].recorded:
+                infos[module].logits_width = width
+                break
+        self.head_sizes = anatomy.head_sizes(paths)
+        if not hasattr(self, "infos"):
+            self.infos = ByIdentity[
+                ModuleInfo
+            ]()  # a running tape holds it, so it is never replaced
+        for module, info in infos.items():
+            self.infos.set(module, info)
+            owner = owners.get(module)
+            if owner is None or not owner.is_alive or owner.root in paths or module is root:
+                owners.set(module, self)
+        if not any(info.recorded for info in infos.values()):
+            cls = type(root).__name__
+            warn_once(cls, f"LAYERDIFF_INCLUDE and LAYERDIFF_EXCLUDE leave no module of {cls}.")
+
+    def _info(self, module: Module, path: str, parent: Module | None) -> ModuleInfo:
+        cls, choice = type(module).__name__, self.choice
+        return ModuleInfo(
+            storable(path),
+            storable(cls),
+            recorded=is_chosen(path, cls, choice.include, choice.exclude)
+            and not hasattr(module, "_orig_mod")
+            and self.adapter.records(module),
+            slots=positional_slots(parameter_names(module)),
+            pairwise=anatomy.is_pairwise(path),
+            router=anatomy.is_router(path, module),
+            whole=choice.full is not None and choice.full.matches(path, cls),
+            sharding=parallel.sharding(module, path.rpartition(".")[2], parent),
+        )
+
+
+def is_chosen(path: str, cls: str, include: Rules | None, exclude: Rules | None) -> bool:
+    wanted = include is None or include.matches(path, cls)
+    return wanted and not (exclude is not None and exclude.matches(path, cls))
+
+
+def known_owner(module: Module) -> Model | None:
+    model = owners.get(module)
+    return model if model is not None and model.is_alive else None
+
+
+def outermost_owner(module: Module) -> Module:
+    """The model whose method, such as `generate`, is calling this part of it."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        # Reading f_locals keeps its values alive, so only methods are asked.
+        if frame.f_code.co_argcount and frame.f_code.co_varnames[0] == "self":
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, Module) and any(part is module for part in _parts(caller)):
+                module = caller
+        frame = frame.f_back
+    if type(module).__name__.endswith(("Stack", "Encoder")) and hasattr(module, "config"):
+        module = _encoder_decoder_around(module)
+    return getattr(module, "_orig_mod", module)
+
+
+def _encoder_decoder_around(encoder: Module) -> Module:
+    """A hand-written decoding loop calls the encoder first. Modules do not know their parents."""
+    found = [
+        model
+        for model in gc.get_objects()
+        if issubclass(type(model), Module)
+        and getattr(vars(model).get("config"), "is_encoder_decoder", False)
+        and any(part is encoder for part in _parts(model))
+    ]
+    return max(found, key=lambda model: len(_parts(model)), default=encoder)
+
+
+def start_numbering_again() -> None:
+    _names.clear()
+    for model in list(owners.by_id.values()):
+        model.forget_name()
+
+
+def _parts(module: Module) -> list[Module]:
+    return list(module.modules()) if "_modules" in vars(module) else []
+
+
+def _apply(attachment: Attachment, top: Module, infos: dict[Module, ModuleInfo]) -> None:
+    for module in top.modules():
+        info = infos[module]
+        if attachment.as_unit:
+            info.recorded = module is top
+        elif attachment.include or attachment.exclude:
+            info.recorded = is_chosen(info.path, info.cls, attachment.include, attachment.exclude)
+        info.whole |= attachment.full is not None and attachment.full.matches(info.path, info.cls)
+    if attachment.name is not None:
+        infos[top].path = storable(attachment.name)

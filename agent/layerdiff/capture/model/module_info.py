@@ -1,0 +1,87 @@
+"""All that is known of a module, operator or dump before it is called."""
+
+import inspect
+import re
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, Literal
+
+from layerdiff.capture.model.parallel import Sharding
+from layerdiff_core import limits
+
+Kind = Literal["module", "operator", "dump", "backward"]
+
+POSITIONS = tuple(map(str, range(64)))  # later arguments and items are left out
+ANY_WIDTH = -1
+
+# Arguments and results that have no row for each token.
+_IGNORED = re.compile(
+    r"mask|cache|^past|layer_past|^presents?$|position_bias|alibi|attentions$|^labels$|^cu_seq"
+    r"|^logits_to_keep$|^(encoder|decoder|all)_hidden_states\.|^hidden_states\."
+)
+
+
+@dataclass(eq=False)
+class ModuleInfo:
+    """It does not change once a tape has seen it."""
+
+    path: str
+    cls: str
+    kind: Kind = "module"
+    recorded: bool = True
+    slots: tuple[str, ...] = POSITIONS  # for positional arguments; "" ignores one
+    encoder: bool = False  # it belongs to the encoder of an encoder-decoder
+    logits_width: int = 0  # a main output of this width holds logits
+    router: bool = False
+    pairwise: bool = False  # its rows are for pairs of positions, whatever their shape
+    whole: bool = False
+    sharding: Sharding | None = None
+
+    @cached_property
+    def is_plain(self) -> bool:
+        special = self.logits_width or self.router or self.whole or self.sharding
+        return not special and self.kind != "dump"
+
+
+UNRECORDED = ModuleInfo("", "", recorded=False)
+
+
+@lru_cache(maxsize=1 << 14)
+def named_info(name: str, cls: str, kind: Kind, whole: bool) -> ModuleInfo:
+    """Shared between calls, since layouts are cached by the identity of their infos."""
+    return ModuleInfo(storable(name), storable(cls), kind, whole=whole)
+
+
+def storable(name: str) -> str:
+    return name[: limits.MODULE_LENGTH].encode(errors="replace").decode()
+
+
+@lru_cache(maxsize=1 << 12)
+def is_ignored(slot: str) -> bool:
+    return bool(_IGNORED.search(slot))
+
+
+def parameter_names(module: object) -> tuple[str, ...]:
+    """The positional parameters of the `forward` of a module's class."""
+    cls: Any = type(module)
+    return _parameter_names(cls)
+
+
+@lru_cache(maxsize=1 << 10)
+def _parameter_names(cls: Any) -> tuple[str, ...]:
+    try:
+        parameters = list(inspect.signature(cls.forward).parameters.values())[1:]
+    except (AttributeError, TypeError, ValueError):
+        return ()
+    return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+
+
+@lru_cache(maxsize=1 << 10)
+def positional_slots(names: tuple[str, ...]) -> tuple[str, ...]:
+    ignored = {index for index, name in enumerate(names) if is_ignored(name)}
+    return tuple("" if index in ignored - {0} else slot for index, slot in enumerate(POSITIONS))
+
+
+def uncompiled_path(path: str) -> str:
+    """Without the levels that torch.compile adds."""
+    return ".".join(part for part in path.split(".") if part != "_orig_mod")

@@ -1,0 +1,1 @@
+"""The queue, the background thread, and the events of this process's stream."""

@@ -1,0 +1,142 @@
+"""What a run ran on. Only named facts are read, so no secret of the environment gets in."""
+
+import json
+import math
+import os
+import platform
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+import layerdiff_core
+from layerdiff.capture.model.module_info import storable, uncompiled_path
+from layerdiff.kernels import UnreadableTensor, fingerprint
+from layerdiff_core.events import Environment, Fingerprint, ModelDescription
+from layerdiff_core.records import ContextValue
+
+_PACKAGES = ("transformers", "vllm", "sglang", "triton", "flash_attn", "flashinfer", "numpy")
+_VARIABLES = (
+    "CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+    "VLLM_ATTENTION_BACKEND", "NCCL_ALGO", "ONEDNN_DEFAULT_FPMATH_MODE",
+)  # fmt: skip
+_FLAGS = {
+    "tf32.matmul": lambda: torch.backends.cuda.matmul.allow_tf32,
+    "tf32.cudnn": lambda: torch.backends.cudnn.allow_tf32,
+    "matmul_precision": torch.get_float32_matmul_precision,
+    "reduced_reduction.fp16": lambda: bool(
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction
+    ),
+    "reduced_reduction.bf16": lambda: bool(
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
+    ),
+    "deterministic": torch.are_deterministic_algorithms_enabled,
+    "cudnn.deterministic": lambda: torch.backends.cudnn.deterministic,
+    "cudnn.benchmark": lambda: torch.backends.cudnn.benchmark,
+    "cpu_capability": lambda: torch.backends.cpu.get_cpu_capability(),
+    "threads": torch.get_num_threads,
+}
+_SECRET_KEY = re.compile(
+    r"(?i)(^|_)(secret|password|passwd|credentials?|auth|api_?key)(_|$)|token$"
+)
+_LONGEST_VALUE = 4000
+
+
+def environment(root: Module | None) -> Environment:
+    """Call it on the model's thread, where autocast is in force."""
+    values: dict[str, ContextValue] = {
+        "layerdiff": layerdiff_core.__version__,
+        "python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.machine()}",
+        "torch": str(torch.__version__),
+    }
+    for name in _PACKAGES:
+        if version := vars(sys.modules.get(name, sys)).get("__version__"):
+            values[name] = str(version)
+    values |= {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+    values |= {key: v for key in ("cuda", "hip") if (v := getattr(torch.version, key, None))}
+    for key, read in _FLAGS.items():
+        try:
+            values[key] = read()
+        except (AttributeError, RuntimeError):  # torch refuses after a mix of old and new settings
+            continue
+    weights = [] if root is None else list(root.parameters())
+    if weights:
+        device = weights[0].device
+        values["device"] = torch.cuda.get_device_name(device) if weights[0].is_cuda else device.type
+        values["dtype"] = ",".join(sorted({str(w.dtype).removeprefix("torch.") for w in weights}))
+        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+            values["autocast"] = str(torch.get_autocast_dtype(device.type)).removeprefix("torch.")
+    if root is not None:
+        values["training"] = root.training
+        if attention := getattr(getattr(root, "config", None), "_attn_implementation", None):
+            values["attention"] = str(attention)
+    return Environment(values=values)
+
+
+def model_description(root: Module, name: str) -> tuple[ModelDescription, dict[str, Tensor]]:
+    """The description, and the weights that it still lacks because reading them would wait."""
+    config = getattr(root, "config", None)
+    description = ModelDescription(
+        root=name,
+        source=_without_password(str(getattr(config, "_name_or_path", ""))),
+        config=_config(config),
+        modules={
+            _path(path): storable(type(module).__name__)
+            for path, module in root.named_modules()
+            if not hasattr(module, "_orig_mod")
+        },
+    )
+    tensors = (
+        *root.named_parameters(remove_duplicate=False),
+        *root.named_buffers(remove_duplicate=False),
+    )
+    weights = {_path(path): t for path, t in tensors if not torch.nn.parameter.is_lazy(t)}
+    add_fingerprints(description, {path: t for path, t in weights.items() if t.is_cpu})
+    return description, {path: t for path, t in weights.items() if not t.is_cpu}
+
+
+def add_fingerprints(description: ModelDescription, weights: dict[str, Tensor]) -> None:
+    taken: dict[int, Fingerprint] = {}  # tied weights are read once
+    for path, tensor in weights.items():
+        try:
+            if id(tensor) not in taken:
+                taken[id(tensor)] = fingerprint(tensor)
+        except UnreadableTensor:  # offloaded or packed
+            continue
+        description.weights[path] = taken[id(tensor)]
+
+
+def _path(path: str) -> str:
+    return storable(uncompiled_path(path))
+
+
+def _config(config: Any) -> dict[str, Any]:
+    values = config.to_dict() if hasattr(config, "to_dict") else getattr(config, "__dict__", config)
+    plain = _plain(values, 0) if isinstance(values, dict) else {}
+    return {key: value for key, value in plain.items() if len(json.dumps(value)) <= _LONGEST_VALUE}
+
+
+def _plain(value: Any, depth: int) -> Any:
+    if isinstance(value, dict) and depth < 6:
+        pairs = ((storable(str(key)), item) for key, item in value.items())
+        return {key: _plain(item, depth + 1) for key, item in pairs if not _SECRET_KEY.search(key)}
+    if isinstance(value, (list, tuple)) and depth < 6:
+        return [_plain(item, depth + 1) for item in value]
+    if (
+        value is None
+        or type(value) in (bool, int)
+        or (type(value) is float and math.isfinite(value))
+    ):
+        return value
+    if isinstance(value, (str, float, torch.dtype, Path)):
+        return _without_password(str(value))
+    return type(value).__name__
+
+
+def _without_password(text: str) -> str:
+    return storable(re.sub(r"(://)[^/@\s]*@|(?<=\S)\?\S*=\S*", r"\1", text))

@@ -1,0 +1,257 @@
+"""The queue between the model's threads and the background thread. It drops rather than waits."""
+
+import atexit
+import multiprocessing.util
+import os
+import threading
+from collections import Counter, deque
+from collections.abc import Callable
+from functools import partial
+
+from layerdiff.capture.assemble.assembly import PendingPass
+from layerdiff.capture.model import models
+from layerdiff.capture.model.adapter import Feed
+from layerdiff.capture.state import control
+from layerdiff.capture.state.switches import switches
+from layerdiff.capture.state.threads import clock, using_tape
+from layerdiff.capture.stream import describe
+from layerdiff.capture.stream.stream import Stream
+from layerdiff.capture.trace import whole
+from layerdiff.capture.trace.tape import Chunk
+from layerdiff_core import settings
+from layerdiff_core.events import Event, Loss
+from layerdiff_core.notices import warn_once
+from layerdiff_core.rows import ROW
+
+# A kill loses what has not been written, and the promise is one second.
+_INTERVAL_SECONDS = 0.4
+_WAKE_BYTES = 8 << 20
+_JOB_BYTES = 2000  # the objects of a job, beside its rows
+_TOKEN_BYTES = 64
+_FULL = "the agent's queue was full"
+_IDENTITY = ("RUN", "PROJECT", "DIR", "SERVER", "LAUNCH_ID")
+
+_writer: "Writer | None" = None
+_creating = threading.RLock()
+
+
+class Writer:
+    def __init__(self) -> None:
+        settings.warn_unknown()
+        self.identity = _identity()
+        self._stream = Stream()
+        self.allowance, self.rank = self._stream.allowance, self._stream.rank
+        self._limit = settings.size("QUEUE_BYTES")
+        self._jobs: deque[tuple[int, Callable[[], object]]] = deque()
+        self._size = 0
+        self._losses: Counter[tuple[str, str]] = Counter()
+        self._described: set[str] = set()  # roots
+        self._saw_weights = False
+        self._counting = threading.RLock()  # re-entered where a signal handler or __del__ records
+        self._working = threading.RLock()
+        self._wake = threading.Event()
+        self._closed = False
+        self._pid = os.getpid()
+        try:
+            threading.Thread(target=self._work, name="layerdiff-writer", daemon=True).start()
+        except RuntimeError:  # Python is exiting
+            self._closed = True
+        # Children of multiprocessing run its finalizers, but not atexit.
+        multiprocessing.util.Finalize(None, close, exitpriority=0)
+
+    def add_event(self, event: Event) -> None:
+        self.describe(None)
+        if not self._put(_JOB_BYTES, partial(self._stream.add_event, event), reserve=True):
+            self.count_loss(_FULL, tensors=1)
+
+    def follow(self, feed: Feed) -> None:
+        """Name the tokens of a pass that is not recorded, since later names depend on them."""
+        size = _JOB_BYTES + feed.grid.batch * feed.grid.length * _TOKEN_BYTES
+        self._put(size, lambda: feed.tokens, reserve=True)
+
+    def add_chunk(self, pending: PendingPass, chunk: Chunk) -> None:
+        if pending.stray:
+            pending.chunks.append(chunk)
+        elif not pending.dropped:
+            pending.dropped = not self._put(_size_of(chunk), partial(self._absorb, pending, chunk))
+
+    def add_pass(self, pending: PendingPass, keeper: whole.Keeper, lost: int) -> None:
+        if pending.feed is None:
+            self.describe(None)
+        elif pending.dropped or not pending.stray:
+            self.follow(pending.feed)
+        size = _JOB_BYTES + sum(map(_size_of, pending.chunks))
+        refused = keeper.refused
+        if self._size > self._limit:
+            refused += len(keeper.copies)
+        else:
+            pending.copies, size = keeper.copies, size + keeper.size
+        job = partial(self._complete, pending)
+        if pending.dropped or not self._put(size, job, reserve=not pending.stray):
+            self.count_loss(_FULL, **{"tensors" if pending.stray else "passes": 1})
+            warn_once(
+                _FULL,
+                "Passes are being dropped: they come faster than they can be written. "
+                "Raise LAYERDIFF_QUEUE_BYTES, or record fewer with LAYERDIFF_STEPS.",
+            )
+        if lost:
+            self.count_loss("tensors could not be read", tensors=lost)
+        if refused:
+            whole.warn_of_budget()
+            self.count_loss(whole.NO_ROOM, whole_tensors=refused)
+
+    def describe(self, model: models.Model | None) -> bool:
+        """Report the environment and the model before it runs. False if that was done before."""
+        name = "" if model is None else model.name
+        if name in self._described:
+            return False
+        root = None if model is None else model.root
+        # Only a model's weights show the devices and dtypes in use.
+        has_weights = model is not None and model.has_state
+        is_news = not self._described or (has_weights and not self._saw_weights)
+        self._described |= {"", name}
+        self._saw_weights |= has_weights
+        try:
+            if is_news:
+                self._put(
+                    0, partial(self._stream.add_event, describe.environment(root)), reserve=True
+                )
+            if root is not None:
+                description, waiting = describe.model_description(root, name)
+                self._put(0, partial(describe.add_fingerprints, description, waiting), reserve=True)
+                self._put(0, partial(self._stream.add_event, description), reserve=True)
+        except Exception as error:
+            warn_once("describe", f"The model's description is not recorded: {error!r}.")
+        return True
+
+    def count_loss(self, reason: str, **counts: int) -> None:
+        with self._counting:
+            self._losses.update({(reason, what): count for what, count in counts.items()})
+
+    def flush(self, timeout: float) -> None:
+        self._drain()
+        if self._stream.outbox is not None:
+            self._stream.outbox.flush(timeout)
+
+    def close(self) -> None:
+        if self._pid == os.getpid():
+            self._closed = True
+            self._wake.set()
+            with self._working:
+                self._drain()
+                self._guarded(self._stream.close)
+
+    def _put(self, size: int, job: Callable[[], object], reserve: bool = False) -> bool:
+        """Any job fits an empty queue. Small jobs that others rest on may use a reserve."""
+        with self._counting:
+            if (
+                size
+                and self._size
+                and self._size + (not reserve) * size > self._limit * (1 + reserve)
+            ):
+                return False
+            self._size += size
+            self._jobs.append((size, job))
+        if self._size > min(_WAKE_BYTES, self._limit // 4):
+            self._wake.set()
+        return True
+
+    def _absorb(self, pending: PendingPass, chunk: Chunk) -> None:
+        if not pending.failed:
+            pending.failed = True
+            self._stream.add_chunks(pending, [chunk])
+            pending.failed = False
+
+    def _complete(self, pending: PendingPass) -> None:
+        if not pending.failed:
+            self._stream.add_pass(pending)
+
+    def _work(self) -> None:
+        while not self._closed:
+            self._wake.wait(_INTERVAL_SECONDS)
+            self._wake.clear()
+            if not self._closed and (self._jobs or self._losses):
+                self._drain()
+
+    def _drain(self) -> None:
+        with self._working, using_tape(False, busy=True):
+            for _ in range(len(self._jobs)):
+                size, job = self._jobs.popleft()
+                self._guarded(job)
+                with self._counting:
+                    self._size -= size
+            with self._counting:
+                losses, self._losses = self._losses, Counter()
+            for (reason, what), count in losses.items():
+                self._stream.add_event(Loss.model_validate({"reason": reason, what: count}))
+            self._guarded(self._stream.write)
+
+    def _guarded(self, job: Callable[[], object]) -> None:
+        try:
+            job()
+        except Exception as error:
+            warn_once("writer", f"A pass could not be written, and is counted as lost: {error!r}.")
+            self.count_loss("an error in the agent", passes=1)
+
+
+def current() -> Writer:
+    global _writer
+    writer = _writer
+    if writer is None:
+        with _creating:
+            writer = _writer = _writer or Writer()
+    return writer
+
+
+def emit(event: Event) -> None:
+    """Queue an event for the run. Unless layerdiff is enabled, do nothing."""
+    if switches.enabled() or switches.checking():
+        current().add_event(event)
+
+
+def count_loss(reason: str, **counts: int) -> None:
+    if _writer is not None:
+        _writer.count_loss(reason, **counts)
+
+
+def flush(timeout: float) -> None:
+    if _writer is not None:
+        _writer.flush(timeout)
+
+
+def follow_environment() -> None:
+    """Begin another run if the program has changed the variables that name one."""
+    switches.read_variable()
+    control.reread()
+    if _writer is not None and _writer.identity != _identity():
+        close()
+
+
+def close() -> None:
+    """End this process's stream. Whatever is recorded next begins another."""
+    global _writer
+    with _creating:
+        writer, _writer = _writer, None
+    if writer is not None:
+        writer.close()
+        clock.reset()
+        models.start_numbering_again()
+        control.apply_remote({})
+
+
+def _identity() -> list[str | None]:
+    return [settings.given(name) for name in _IDENTITY]
+
+
+def _size_of(chunk: Chunk) -> int:
+    return _JOB_BYTES + chunk.rows * ROW.itemsize + len(chunk.log) * 8
+
+
+def _after_fork() -> None:
+    global _writer, _creating
+    _writer, _creating = None, threading.RLock()
+
+
+atexit.register(close)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,204 @@
+"""The hot path: a flat log of one pass's calls and tensors. It decides nothing that can wait.
+
+The log holds, in order of time:
+
+    ModuleInfo    a call begins
+    Context       that call's context, where it is not the pass's
+    RETURN        the innermost call ends; the tensors that follow are its outputs
+    slot, view    a tensor; its summaries are the batch's next rows
+    int           that tensor took no rows: it repeats the one that starts at this row of the batch
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from layerdiff.capture.model import parallel
+from layerdiff.capture.model.anatomy import ROUTER_WIDTH
+from layerdiff.capture.model.module_info import ANY_WIDTH, POSITIONS, ModuleInfo, is_ignored
+from layerdiff.capture.state import context
+from layerdiff.capture.state.threads import thread
+from layerdiff.capture.trace.views import RowSplit, TensorView, TensorViews, tensor_view
+from layerdiff.capture.trace.whole import Keeper
+from layerdiff.kernels import Batch, UnreadableTensor
+from layerdiff_core.notices import warn_once
+from layerdiff_core.rows import BUCKETS
+
+RETURN = None
+CHUNK_ROWS = 250_000  # 50 MB of summaries; a longer pass is handed over in pieces
+
+_DEEPEST = 4
+_LEAVES = frozenset({type(None), bool, int, float, str})
+
+
+class Chunk(NamedTuple):
+    batch: Batch
+    log: list[Any]
+
+    @property
+    def rows(self) -> int:
+        return int(self.batch.results.reserve_rows(0))
+
+
+class Tape:
+    def __init__(
+        self, views: TensorViews, keeper: Keeper, hand_over: Callable[[Chunk], None]
+    ) -> None:
+        self.model: Any = None  # the Model, where there is one
+        self.infos: dict[int, ModuleInfo] = {}  # the model's, by id() of module
+        self.stack: list[ModuleInfo] = []
+        self.context = context.current.get()
+        self.keeper = keeper
+        self.lost = 0
+        self._views = views
+        self._hand_over = hand_over
+        self._log: list[Any] = []
+        self._handed_over = 0  # entries of the log
+        self._batch = Batch()
+        self._special: ModuleInfo | None = None  # the module whose tensors need more than a summary
+        self._returned = -1  # where the outputs being read begin in the log
+
+    def enter(
+        self, info: ModuleInfo, args: Any, kwargs: Any, tags: context.Context | None = None
+    ) -> None:
+        """Begin a call, and summarize its inputs before it can overwrite them."""
+        self.stack.append(info)
+        self._log.append(info)
+        if tags is None:
+            tags = context.current.get()
+        if tags is not self.context:
+            self._log.append(tags)
+        self._special = info if info.whole or self.keeper.watching else None
+        self._returned = -1
+        thread.busy = True
+        if self.keeper.watching:
+            self.keeper.begin_call()
+        for slot, value in zip(info.slots, args, strict=False):
+            if slot and type(value) not in _LEAVES:
+                self._read(slot, value, 0)
+        for slot, value in kwargs.items():
+            if type(value) not in _LEAVES and not is_ignored(slot):
+                self._read(slot, value, 0)
+        thread.busy = False
+
+    def exit(self, output: Any) -> None:
+        info = self.stack.pop()
+        self._log.append(RETURN)
+        self._special = None if info.is_plain and not self.keeper.watching else info
+        self._returned = len(self._log)
+        thread.busy = True
+        if isinstance(output, (tuple, list, dict)):
+            self._read("", output, 0)
+        else:
+            self._read("0", output, 0)
+        if self.keeper.watching:
+            self.keeper.end_call()
+        thread.busy = False
+
+    def seal(self) -> None:
+        """Hand over what has been read so far."""
+        if self._log:
+            self._batch.seal()
+            self._hand_over(Chunk(self._batch, self._log))
+            self._handed_over += len(self._log)
+            self._returned = -1 if self._returned < 0 else 1 << 62
+            self._batch, self._log = Batch(), []
+
+    def _read(self, slot: str, value: Any, depth: int) -> None:
+        try:
+            if type(value) is Tensor:
+                found = self._views[value.shape, value.dtype]
+                if found.is_plain and self._special is None:
+                    batch, width = self._batch, found.width
+                    if found.split.rows > 1 and (first := batch.find_repeat(value, width)) >= 0:
+                        self._log += slot, found, first
+                        return
+                    first = batch.add(value, width)
+                    self._log += slot, found
+                else:
+                    first = self._read_special(slot, value, found, None)
+                if first > CHUNK_ROWS:
+                    self.seal()
+            elif isinstance(value, Tensor):
+                if not isinstance(value, Parameter) or self._returned >= 0:
+                    value, sharding = parallel.unwrap(value)
+                    self._read_special(slot, value, self._views[value.shape, value.dtype], sharding)
+            elif depth < _DEEPEST:
+                for key, item in _items(value):
+                    inner = f"{slot}.{key}" if slot else key
+                    if type(item) not in _LEAVES and (self._is_dump() or not is_ignored(inner)):
+                        self._read(inner, item, depth + 1)
+        except Exception as error:
+            self.lost += 1
+            kind = "cannot be read" if isinstance(error, UnreadableTensor) else "was not summarized"
+            warn_once(kind, f"A {type(value).__name__} {kind}, and is counted as lost: {error}")
+
+    def _is_dump(self) -> bool:
+        return self._special is not None and self._special.kind == "dump"
+
+    def _read_special(
+        self, slot: str, tensor: Tensor, found: TensorView, sharding: parallel.Sharding | None
+    ) -> int:
+        info, split = self._special, found.split
+        if sharding is not None and sharding.stripe is not None:
+            split = self._views.split_stripe(sharding.stripe, found)
+        if split.order == "skip" and not self._is_dump():
+            return 0
+        if split.order == "by_stride" and tensor.stride(1) >= tensor.stride(2):
+            split = RowSplit(split.rows, maybe_gathered=True, maybe_scores=split.maybe_scores)
+        elif split.order in ("heads_first", "by_stride"):
+            tensor = tensor.detach().transpose(1, 2)
+        is_output, logits = self._returned >= 0, False
+        if info is not None and self._returned == len(self._log):
+            sharding = sharding or info.sharding
+            logits = info.logits_width in (ANY_WIDTH, found.width) and not found.is_integer
+        found = tensor_view(found.shape, found.dtype, split, sharding, logits and found.width > 0)
+
+        first = self._batch.add(tensor, found.width)
+        start = 0
+        for width in found.widths[1:]:
+            self._batch.add_columns(tensor, found.width, start, start + width)
+            start += width
+        if found.logits:
+            self._batch.add_logits(tensor, found.width)
+        place = self._handed_over + len(self._log)
+        self._log += slot, found
+
+        # Narrower rows are exact in their buckets.
+        narrow = is_output and BUCKETS < found.width <= ROUTER_WIDTH
+        if info is not None and info.whole:
+            self.keeper.keep(place, tensor, found, "asked")
+        elif narrow and (found.is_integer or (info is not None and info.router)):
+            self.keeper.keep(place, tensor, found, "narrow")
+        elif self.keeper.watching:
+            self.keeper.keep(place, tensor, found, "watched")
+        if is_output and self.keeper.watching:
+            self.keeper.inspect(tensor)
+        return first
+
+
+def _items(value: Any) -> Any:
+    """The (key, item) pairs of a container, the main item first."""
+    if isinstance(value, (tuple, list)):
+        items = list(zip(POSITIONS, value, strict=False))
+        # A loss comes first in a model's tuple.
+        if len(items) > 1 and _dimensions(value[0]) == 0 and _dimensions(value[1]) > 0:
+            items[:2] = items[1], items[0]
+        return items
+    if not isinstance(value, Mapping):
+        fields = getattr(type(value), "__dataclass_fields__", None)
+        attributes = getattr(value, "__dict__", {})
+        if isinstance(attributes.get("tensors"), dict):  # what pipeline stages pass on
+            value = attributes["tensors"]
+        elif fields is not None and not hasattr(value, "get_seq_length"):
+            value = {name: getattr(value, name, None) for name in fields}
+        else:
+            return ()
+    items = [(str(key)[:100], item) for key, item in value.items()]
+    return sorted(items, key=lambda item: (item[0] != "logits", item[0].endswith("loss")))
+
+
+def _dimensions(value: Any) -> int:
+    return value.ndim if isinstance(value, Tensor) else -1

@@ -1,0 +1,26 @@
+"""The one place that wires the hooks, the engines' adapters and the default adapter together."""
+
+from functools import cache
+
+from layerdiff.capture.hooks import eager
+from layerdiff.capture.hooks.compiled import dynamo
+from layerdiff.capture.model.adapter import adapters
+from layerdiff.engines.default import DefaultAdapter
+from layerdiff.engines.sglang import SglangAdapter
+from layerdiff.engines.transformers_serve import TransformersAdapter
+from layerdiff.engines.vllm import VllmAdapter
+
+
+def install() -> None:
+    """Begin to intercept module calls. It imports no engine."""
+    _install_once()
+    eager.install()
+
+
+@cache
+def _install_once() -> None:
+    dynamo.install()
+    for adapter in (VllmAdapter(), SglangAdapter(), TransformersAdapter()):
+        adapter.watch()
+        adapters.append(adapter)
+    adapters.append(DefaultAdapter())
