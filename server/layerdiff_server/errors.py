@@ -43,6 +43,12 @@ class ComparisonFailedError(RequestError):
     status = 500
 
 
+class LostFrameError(RequestError):
+    """The bucket answers, but lacks a frame. Unlike an outage, waiting does not mend it."""
+
+    status = 410
+
+
 class UnavailableError(RequestError):
     """The database or the object store cannot be used."""
 
@@ -50,4 +56,4 @@ class UnavailableError(RequestError):
 
 
 class SupersededError(UnavailableError):
-    """A result was replaced while it was being read."""
+    """A result was replaced, or a frame trimmed, while it was being read."""

@@ -53,3 +53,22 @@ def test_a_frame_that_the_bucket_refuses_is_not_acknowledged(bucket, tmp_path, m
         assert api.get("/readyz").status_code == 503
         assert api.post("/api/v1/frames", content=encode_frame(rich_frame())).status_code == 503
         assert api.names() == []
+
+
+def test_a_lost_object_is_no_outage_even_with_no_right_to_list(
+    seaweed, bucket, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", seaweed.key_without_list)
+    with Api(Services(Store.open(tmp_path, None, bucket))) as api:
+        assert api.get("/readyz").status_code == 200
+        api.record("base")
+        api.ok("PUT", "baseline", {"run": "base"})
+        run = api.record("damaged")
+        key = next(key for key in seaweed.keys(bucket) if run in key)
+        seaweed.client.delete_object(Bucket="frames", Key=key)
+
+        api.catch_up()
+        counts = api.ok("GET", "regressions")
+        assert (counts["pending"], counts["inconclusive"]) == (0, 1)
+        assert key in api.refused(500, "GET", "compare", candidate="damaged")
+        assert key in api.refused(410, "GET", "runs/damaged/health")

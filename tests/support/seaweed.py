@@ -34,7 +34,13 @@ class Seaweed:
             "credentials": [{"accessKey": key, "secretKey": secret}],
             "actions": ["Admin", "Read", "Write", "List"],
         }
-        (self._folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        self.key_without_list = uuid.uuid4().hex  # with the same secret
+        narrow = {
+            "name": "objects-only",
+            "credentials": [{"accessKey": self.key_without_list, "secretKey": secret}],
+            "actions": ["Read", "Write"],
+        }
+        (self._folder / "s3.json").write_text(json.dumps({"identities": [identity, narrow]}))
         ports = _distinct_ports()
         command = [
             *(

@@ -1,9 +1,10 @@
 """Connections and transactions, with the differences between SQLite and Postgres kept here."""
 
+import json
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +15,8 @@ from sqlalchemy import (
     Double,
     Engine,
     Table,
+    Text,
+    any_,
     cast,
     create_engine,
     event,
@@ -21,6 +24,7 @@ from sqlalchemy import (
     func,
     literal,
     make_url,
+    select,
 )
 from sqlalchemy.dialects import postgresql, sqlite
 
@@ -56,6 +60,12 @@ class Database:
     def insert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
         """An INSERT that has ON CONFLICT."""
         return sqlite.insert(table) if self.is_sqlite else postgresql.insert(table)
+
+    def among(self, text: ColumnElement[str], values: Sequence[str]) -> ColumnElement[bool]:
+        """IN with one parameter for the whole list. Both databases limit a statement's number."""
+        if self.is_sqlite:
+            return text.in_(select(func.json_each(json.dumps(values)).table_valued("value")))
+        return text == any_(literal(list(values), postgresql.ARRAY(Text)))
 
     def now(self) -> ColumnElement[float]:
         """The time on the one clock that all servers and workers share."""
@@ -150,7 +160,7 @@ def _prepare_sqlite(connection: sqlite3.Connection, _: object) -> None:
 
 def _postgres_engine(url: URL) -> Engine:
     try:
-        return create_engine(
+        engine = create_engine(
             url,
             connect_args={} if "connect_timeout" in url.query else {"connect_timeout": 10},
             pool_pre_ping=True,
@@ -163,3 +173,11 @@ def _postgres_engine(url: URL) -> Engine:
         raise UnavailableError(
             'Postgres needs its driver. Install it with `pip install "layerdiff[postgres]"`.'
         ) from None
+    event.listen(engine, "connect", _prepare_postgres)
+    return engine
+
+
+def _prepare_postgres(connection: Any, _: object) -> None:
+    # By default Postgres waits for a lock for ever.
+    connection.execute(f"SET lock_timeout = {int(_WAIT_SECONDS * 1000)}")
+    connection.commit()

@@ -67,6 +67,7 @@ def _exclusive(database: Database) -> Iterator[Connection]:
             connection.exec_driver_sql("PRAGMA foreign_keys = OFF")
             connection.exec_driver_sql("BEGIN IMMEDIATE")
         else:
+            connection.exec_driver_sql("SET lock_timeout = 0")  # a migration may take long
             connection.execute(select(func.pg_advisory_xact_lock(_POSTGRES_LOCK)))
         try:
             yield connection

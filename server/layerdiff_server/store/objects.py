@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
-from layerdiff_server.errors import InvalidError, UnavailableError
+from layerdiff_server.errors import InvalidError, LostFrameError, UnavailableError
+
+_PROBE = "readyz"
 
 
 class Bucket:
@@ -36,9 +38,13 @@ class Bucket:
             self._client.put_object(Bucket=self._name, Key=self._prefix + key, Body=data)
 
     def get(self, key: str) -> bytes:
-        with self._reporting_outages():
-            found = self._client.get_object(Bucket=self._name, Key=self._prefix + key)
-            return bytes(found["Body"].read())
+        if (data := self._find(key)) is not None:
+            return data
+        self.check()  # the refusal may have been of everything
+        raise LostFrameError(
+            f'The bucket has no readable object "{self._prefix}{key}", which held a frame. Restore '
+            "it from a backup or delete the run, and check the bucket's lifecycle rules."
+        )
 
     def delete(self, keys: Sequence[str]) -> None:
         # One at a time: providers disagree on the checksum that a batched delete needs.
@@ -47,8 +53,25 @@ class Bucket:
                 self._client.delete_object(Bucket=self._name, Key=self._prefix + key)
 
     def check(self) -> None:
+        """Read one small object of our own. HeadBucket would need s3:ListBucket."""
+        if self._find(_PROBE) is None:
+            self.put(_PROBE, b"layerdiff")
+            with self._reporting_outages():
+                self._read(_PROBE)
+
+    def _find(self, key: str) -> bytes | None:
         with self._reporting_outages():
-            self._client.head_bucket(Bucket=self._name)
+            try:
+                return self._read(key)
+            except self._client.exceptions.ClientError as error:
+                # Without s3:ListBucket, S3 answers AccessDenied for a key that does not exist.
+                if error.response["Error"]["Code"] in ("NoSuchKey", "AccessDenied"):
+                    return None
+                raise
+
+    def _read(self, key: str) -> bytes:
+        found = self._client.get_object(Bucket=self._name, Key=self._prefix + key)
+        return bytes(found["Body"].read())
 
     @contextmanager
     def _reporting_outages(self) -> Iterator[None]:
