@@ -81,15 +81,21 @@ class Client:
         *,
         noise: str | None = None,
         options: CompareOptions | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
         progress: Callable[[float], None] | None = None,
     ) -> Report:
-        """Waits for the report. What is None comes from the project; `noise=""` means none."""
+        """Waits for the report. What is None comes from the project; `noise=""` means none.
+
+        `since` and `until` choose among the candidate's passes.
+        """
         request = request_body(
             api.ComparisonRequest,
             baseline=baseline,
             candidate=candidate,
             noise=noise,
             options=options,
+            **window_query(since, until),
         )
         job = self.rest.call(api.ComparisonJob, "POST", "/comparisons", request)
         pause = 0.02
@@ -118,12 +124,11 @@ class Client:
                 api.Regressions,
                 "GET",
                 "/regressions",
-                since=since and since.astimezone().isoformat(),
-                until=until and until.astimezone().isoformat(),
                 tag=list(tags),
                 module=module,
                 limit=PAGE_SIZE,
                 offset=offset,
+                **window_query(since, until),
             )
 
         result = page(0)
@@ -131,12 +136,26 @@ class Client:
             result.items += more
         return result
 
-    def health(self, run: str) -> list[HealthFinding]:
-        return list(self.rest.items(api.Page[HealthFinding], f"{run_path(run)}/health"))
+    def health(
+        self, run: str, *, since: datetime | None = None, until: datetime | None = None
+    ) -> list[HealthFinding]:
+        path = f"{run_path(run)}/health"
+        return list(self.rest.items(api.Page[HealthFinding], path, **window_query(since, until)))
 
-    def checks(self, run: str, *, status: api.CheckStatus | None = None) -> list[api.CheckResult]:
+    def checks(
+        self,
+        run: str,
+        *,
+        status: api.CheckStatus | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> list[api.CheckResult]:
         path = f"{run_path(run)}/checks"
-        return list(self.rest.items(api.Page[api.CheckResult], path, status=status))
+        return list(
+            self.rest.items(
+                api.Page[api.CheckResult], path, status=status, **window_query(since, until)
+            )
+        )
 
     def metrics(self, run: str, *, name: str | None = None) -> list[api.MetricValue]:
         """What the run's analysis hooks returned."""
@@ -171,6 +190,12 @@ class Client:
     def _download(self, route: str, path: str | os.PathLike[str]) -> None:
         with self.rest.stream("GET", route) as response, replacing(path) as file:
             file.writelines(response.iter_bytes())
+
+
+def window_query(since: datetime | None, until: datetime | None) -> dict[str, Any]:
+    """A time with no zone is local here, where the server would take it for UTC."""
+    times = {"since": since, "until": until}
+    return {key: time.astimezone().isoformat() for key, time in times.items() if time}
 
 
 def request_body(model: type[_Model], **values: Any) -> _Model:

@@ -60,6 +60,10 @@ class Run(ReportModel):
     verdict: Verdict | None  # against the project's baseline
     pending: bool  # that verdict is missing, or older than the latest frames
     failed_checks: int  # calls that failed an in-process check
+    regresses: bool = False  # by its verdict or a failed check, as /regressions lists it
+    is_noise: bool = False  # it is the project's noise run
+    nonfinite: list[str] = Field(default_factory=list)  # the first modules that made NaN or Inf
+    trimmed: bool = False  # retention has removed old frames, which only `bytes` reflects
 
 
 class RunChange(RequestModel):
@@ -106,6 +110,8 @@ class ComparisonRequest(RequestModel):
     baseline: Name | None = None
     noise: Name | Literal[""] | None = None
     options: CompareOptions | None = None
+    since: datetime | None = None  # only the candidate's passes in this time
+    until: datetime | None = None
 
 
 class ComparisonJob(ReportModel):
@@ -248,5 +254,6 @@ class Retention(RequestModel):
 
 class Pruned(ReportModel):
     runs: list[RunRef]
+    trimmed: list[RunRef] = Field(default_factory=list)  # only their old frames went
     bytes_freed: int
     bytes_kept: int

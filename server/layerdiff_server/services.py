@@ -1,23 +1,22 @@
 """The long-lived parts of one server or worker process, and their background threads."""
 
 import threading
-from functools import lru_cache
+import time
 
 from layerdiff_core.api import Retention
-from layerdiff_core.report import HealthFinding
 from layerdiff_server.jobs import announcer, scheduler
 from layerdiff_server.jobs.comparer import Comparer
 from layerdiff_server.jobs.intake import Intake
 from layerdiff_server.jobs.loop import Loop, log
 from layerdiff_server.jobs.runner import Runner
 from layerdiff_server.metrics import Metrics
-from layerdiff_server.store import queue, retention
-from layerdiff_server.store.frames import StoredRun
-from layerdiff_server.store.runs import RunRecord
+from layerdiff_server.results.health import Health
+from layerdiff_server.store import nonfinite, queue, retention
 from layerdiff_server.store.store import Store
 
 _POLL_SECONDS = 0.25
 _HOUSEKEEPING_SECONDS = 60
+_DAY_SECONDS = 86_400
 _STOP_SECONDS = 5
 
 
@@ -29,8 +28,8 @@ class Services:
         self.intake = Intake(store, self.metrics)
         self._runner = Runner(store, self.metrics)
         self.comparer = Comparer(store, self._runner, self._job_requested)
-        # A record holds its run's frame count, so a run that has grown is a new key.
-        self.health = lru_cache(maxsize=64)(self._health)
+        self.health = Health(store)
+        self._started_at = time.monotonic()
         # Jobs that someone is watching have a thread to themselves.
         self._urgent = Loop("urgent", self._run_urgent_job, _POLL_SECONDS)
         self._requested: set[int] = set()
@@ -45,6 +44,7 @@ class Services:
         self._start(Loop("scheduler", lambda: scheduler.schedule(self.store), _POLL_SECONDS))
         self._start(Loop("comparer", self._run_job, _POLL_SECONDS))
         self._start(Loop("webhook", lambda: announcer.deliver_next(self.store), 1))
+        self._start(Loop("screening", lambda: nonfinite.screen_next(self.store), _DAY_SECONDS))
         self._start(Loop("housekeeping", lambda: self._keep_house(policy), _HOUSEKEEPING_SECONDS))
 
     def catch_up(self) -> None:
@@ -87,11 +87,10 @@ class Services:
     def _keep_house(self, policy: Retention | None) -> None:
         self._runner.forget_idle()
         scheduler.find_forgotten(self.store)
-        if policy and (pruned := retention.prune(self.store, policy)).runs:
-            log.info("Retention removed %d runs (%d bytes).", len(pruned.runs), pruned.bytes_freed)
+        if policy:
+            just_started = time.monotonic() - self._started_at < retention.SILENCE_SECONDS
+            pruned = retention.prune(self.store, policy, just_started=just_started)
+            if pruned.bytes_freed:
+                counts = len(pruned.runs), len(pruned.trimmed), pruned.bytes_freed
+                log.info("Retention removed %d runs and trimmed %d (%d bytes).", *counts)
         retention.sweep(self.store)
-
-    def _health(self, run: RunRecord) -> list[HealthFinding]:
-        from layerdiff_server.analysis.health.scan import health_findings
-
-        return health_findings(StoredRun(self.store, run))

@@ -57,7 +57,8 @@ def test_each_migration_goes_down_and_up_with_data(api, revision):
     migrate.upgrade(database)
 
     after = row_counts(database)
-    assert after == {name: before[name] if name in surviving else 0 for name in before}
+    kept = {*surviving, "arrivals"} if surviving else ()  # which is filled from the frames
+    assert after == {name: before[name] if name in kept else 0 for name in before}
     api.record("later")
     api.ok("DELETE", "runs/later")  # foreign keys must be back on for this to take its frames
     assert row_counts(database)["frames"] == after["frames"]

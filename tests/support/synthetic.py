@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from dataclasses import replace
 
 import numpy as np
 
@@ -40,6 +41,17 @@ def synthetic_frames(
             events.append(Goodbye())
         item = _chain_pass(seq, table[start : start + per_frame], names, fault, noise)
         yield Frame(run, stream, seq, [item], events)
+
+
+def traffic(name, count, faults, **how):
+    """A run with no end that serves one prompt again and again. `faults` are by frame."""
+    first, *_ = synthetic_frames(name, **how)
+    passes = {f: next(synthetic_frames(name, fault=f, **how)).passes[0] for f in faults.values()}
+    for seq in range(count):
+        item = replace(passes.get(faults.get(seq), first.passes[0]), step=seq)
+        item.rows = item.rows.copy()
+        events = [] if seq else [event for event in first.events if event.kind != "goodbye"]
+        yield Frame(first.run, first.stream, seq, [item], events)
 
 
 def _chain_pass(step, tokens, names, fault, noise):

@@ -3,16 +3,19 @@
 import argparse
 import json
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import datetime, timedelta, timezone
 from typing import TypeVar
 
 from pydantic import BaseModel
 
 from layerdiff_client.client import Client
 from layerdiff_core.render.terminal import table, wrapped
-from layerdiff_core.typed_text import SettingError, printable
+from layerdiff_core.typed_text import SettingError, clean, parse_age, printable
 
 _Value = TypeVar("_Value")
 
@@ -23,6 +26,27 @@ def add_project(parser: argparse.ArgumentParser) -> None:
 
 def add_json(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
+
+
+def add_window(parser: argparse.ArgumentParser, what: str = "the passes") -> None:
+    for flag, when in (("--since", "from this time on"), ("--until", "before this time")):
+        parser.add_argument(
+            flag,
+            type=argument(_moment),
+            metavar="TIME",
+            help=f"only {what} {when}: an ISO date or time, or an age such as 90m, 12h or 7d",
+        )
+
+
+def _moment(text: str) -> datetime:
+    text = clean(text)
+    with suppress(SettingError, OverflowError):
+        return datetime.now(timezone.utc) - timedelta(seconds=parse_age(text))
+    try:
+        # Python 3.10 does not read a Z.
+        return datetime.fromisoformat(re.sub("[Zz]$", "+00:00", text)).astimezone()
+    except (ValueError, OverflowError):
+        raise SettingError("Write 2025-03-01, 2025-03-01T14:00Z, or an age such as 7d.") from None
 
 
 def open_client(args: argparse.Namespace) -> Client:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from layerdiff_client.cli import common, compare_options
 from layerdiff_client.cli.progress import ProgressBar
-from layerdiff_client.client import Client
+from layerdiff_client.client import Client, window_query
 from layerdiff_client.errors import ConfigurationError
 from layerdiff_client.files import replacing
 from layerdiff_core import api, render, settings, spool
@@ -43,6 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--noise", metavar="RUN", help="a known-good run that sets the noise floor; '' for none"
     )
     compare_options.add_flags(parser)
+    common.add_window(parser, "the candidate's passes")
     formats = parser.add_mutually_exclusive_group()
     common.add_json(formats)
     formats.add_argument(
@@ -77,11 +78,17 @@ def run(args: argparse.Namespace) -> int:
             options = compare_options.laid_over(stored, args)
         with ProgressBar("Comparing", transient=True) as progress:
             report = client.compare(
-                baseline, candidate, noise=args.noise, options=options, progress=progress
+                baseline,
+                candidate,
+                noise=args.noise,
+                options=options,
+                since=args.since,
+                until=args.until,
+                progress=progress,
             )
         _warn_of_unsent_frames(report, streams=bool(client.rest.server))
         if form == "html":
-            document = _page(client, report, options)
+            document = _page(client, report, options, args)
         else:
             document = _rendered(report, form, args)
     if args.output is None:
@@ -124,7 +131,9 @@ def _rendered(report: Report, form: str, args: argparse.Namespace) -> str:
     return render.csv(report) if form == "csv" else render.junit(report)
 
 
-def _page(client: Client, report: Report, options: CompareOptions | None) -> str:
+def _page(
+    client: Client, report: Report, options: CompareOptions | None, args: argparse.Namespace
+) -> str:
     return client.rest.read(
         "GET",
         "/export/comparison.html",
@@ -132,4 +141,5 @@ def _page(client: Client, report: Report, options: CompareOptions | None) -> str
         candidate=report.candidate.id,
         noise=report.noise.id if report.noise else "",
         options=options.model_dump_json() if options else None,
+        **window_query(args.since, args.until),
     ).decode()

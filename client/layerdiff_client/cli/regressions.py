@@ -1,14 +1,10 @@
 """`layerdiff regressions`"""
 
 import argparse
-import re
-from contextlib import suppress
-from datetime import datetime, timedelta, timezone
 
 from layerdiff_client.cli import common
 from layerdiff_client.cli.runs import local_time
 from layerdiff_core import api
-from layerdiff_core.typed_text import SettingError, clean, parse_age
 
 _NAMED = 3  # culprits and checks of each run
 
@@ -18,13 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "Exits 1 if a run regresses, or else 3 if one is pending or inconclusive or none was "
         "compared, and 0 if all passed. With --module, runs that regress elsewhere are left out."
     )
-    for flag in ("--since", "--until"):
-        parser.add_argument(
-            flag,
-            type=common.argument(_moment),
-            metavar="TIME",
-            help="an ISO date or time, or an age such as 90m, 12h or 7d",
-        )
+    common.add_window(parser, "runs that started")
     parser.add_argument("--tag", action="append", default=[], help="only runs with this tag")
     parser.add_argument("--module", metavar="RULES", help="only runs with such a culprit")
     common.add_project(parser)
@@ -64,14 +54,3 @@ def _show(found: api.Regressions) -> None:
         common.emit(f'The baseline is "{found.baseline.name}" ({found.baseline.id[:8]}).')
     else:
         common.emit("The project has no baseline. Set one with `layerdiff baseline set RUN`.")
-
-
-def _moment(text: str) -> datetime:
-    text = clean(text)
-    with suppress(SettingError, OverflowError):
-        return datetime.now(timezone.utc) - timedelta(seconds=parse_age(text))
-    try:
-        # Python 3.10 does not read a Z.
-        return datetime.fromisoformat(re.sub("[Zz]$", "+00:00", text)).astimezone()
-    except (ValueError, OverflowError):
-        raise SettingError("Write 2025-03-01, 2025-03-01T14:00Z, or an age such as 7d.") from None

@@ -39,7 +39,7 @@ def log_out(ctx: Reader, request: Request, response: Response) -> None:
 
 @router.post("/prune")
 def prune(ctx: Admin, policy: Retention) -> Pruned:
-    """Delete old runs. A baseline or noise run always stays."""
+    """Delete old runs, and trim those that go on. A baseline or noise run always stays."""
     if policy.max_age_seconds is None and policy.max_bytes is None:
         raise InvalidError("Give max_age_seconds, max_bytes or both.")
     policy.project = policy.project or ctx.given_project or ctx.identity.project

@@ -1,6 +1,5 @@
 """Comparing two runs, and the list of regressions."""
 
-from datetime import datetime, timezone
 from typing import Annotated, Any, Literal
 
 from fastapi import Query, Response
@@ -15,7 +14,8 @@ from layerdiff_server.api.routing import api_router
 from layerdiff_server.api.runs import Tags
 from layerdiff_server.store.outcomes import StoredComparison
 from layerdiff_server.store.regressions import list_regressions
-from layerdiff_server.web.dependencies import Paging, Reader, parsed_options
+from layerdiff_server.store.window import Window
+from layerdiff_server.web.dependencies import During, Moment, Paging, Reader, parsed_options
 
 router = api_router("comparisons")
 
@@ -31,6 +31,7 @@ _RENDERED: dict[int | str, dict[str, Any]] = {
 def compare(
     ctx: Reader,
     candidate: Name,
+    window: During,
     baseline: Annotated[Name | None, Query(description="The default is the project's.")] = None,
     noise: Annotated[
         str | None,
@@ -40,14 +41,15 @@ def compare(
     format: Format = "json",
 ) -> Response:
     """The report, once it has seen every frame that arrived before this request."""
-    pairing = ctx.pairing(baseline, candidate, noise, parsed_options(options))
+    pairing = ctx.pairing(baseline, candidate, noise, parsed_options(options), window)
     return _rendered(ctx.comparer.wait(pairing), format)
 
 
 @router.post("/comparisons", status_code=202)
 def start_comparison(ctx: Reader, body: ComparisonRequest) -> ComparisonJob:
     """The same as a job. With a fresh result in the store it is done at once."""
-    pairing = ctx.pairing(body.baseline, body.candidate, body.noise, body.options)
+    window = Window.between(body.since, body.until)
+    pairing = ctx.pairing(body.baseline, body.candidate, body.noise, body.options, window)
     return ctx.comparer.request(pairing, retry_failed=True)
 
 
@@ -66,8 +68,8 @@ def get_regressions(
     ctx: Reader,
     page: Paging,
     tag: Tags,
-    since: Annotated[datetime | None, Query(description="Runs started then or later.")] = None,
-    until: Annotated[datetime | None, Query(description="Runs started before then.")] = None,
+    since: Annotated[Moment, Query(description="Runs started then or later.")] = None,
+    until: Annotated[Moment, Query(description="Runs started before then.")] = None,
     module: ModuleRules = None,
 ) -> Regressions:
     """Runs that regress against the project's baseline, or that failed an in-process check.
@@ -81,8 +83,7 @@ def get_regressions(
         ctx.project,
         limit=page.limit,
         offset=page.offset,
-        since=_seconds(since),
-        until=_seconds(until),
+        started=Window.between(since, until),
         tags=tag,
         module=Rules.parse(module) if module else None,
     )
@@ -93,10 +94,3 @@ def _rendered(result: StoredComparison, format: Format) -> Response:
         return Response(result.report_json(), media_type="application/json")
     text = getattr(render, format)(result.report())
     return Response(text, media_type=_MEDIA_TYPES[format])
-
-
-def _seconds(moment: datetime | None) -> float | None:
-    """A time with no zone is UTC."""
-    if moment is None:
-        return None
-    return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()

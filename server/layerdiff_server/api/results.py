@@ -22,7 +22,7 @@ from layerdiff_server.api.routing import BYTES, api_router, binary
 from layerdiff_server.results import checks, gradients, tensors
 from layerdiff_server.store.frames import events
 from layerdiff_server.store.projects import get_project
-from layerdiff_server.web.dependencies import Paging, Reader, RunInPath
+from layerdiff_server.web.dependencies import During, Paging, Reader, RunInPath
 
 router = api_router("results")
 
@@ -30,9 +30,10 @@ ModuleRules = Annotated[str | None, Query(description="Rules, as in LAYERDIFF_IN
 
 
 @router.get("/runs/{run}/health")
-def get_health(ctx: Reader, run: RunInPath, page: Paging) -> Page[HealthFinding]:
+def get_health(ctx: Reader, run: RunInPath, page: Paging, window: During) -> Page[HealthFinding]:
     """The first NaN or Inf, all-zero outputs, and float16 and float8 headroom."""
-    return Page[HealthFinding](**page.of(ctx.services.health(ctx.run_in_path(run))))
+    findings = ctx.services.health.findings(ctx.run_in_path(run), window)
+    return Page[HealthFinding](**page.of(findings))
 
 
 @router.get("/runs/{run}/checks")
@@ -40,11 +41,12 @@ def get_checks(
     ctx: Reader,
     run: RunInPath,
     page: Paging,
+    window: During,
     check: CheckName | None = None,
     status: CheckStatus | None = None,
 ) -> CheckResults:
     """The results of `shadow`, `check_ops` and `perturb`, failures first."""
-    results = checks.check_results(ctx.store, ctx.run_in_path(run))
+    results = checks.check_results(ctx.store, ctx.run_in_path(run), window)
     results = [result for result in results if check in (None, result.check)]
     calls = {s: sum(r.calls for r in results if r.status == s) for s in get_args(CheckStatus)}
     return CheckResults(calls=calls, **page.of(r for r in results if status in (None, r.status)))

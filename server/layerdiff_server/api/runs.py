@@ -48,6 +48,12 @@ def list_runs(
     )
 
 
+@router.get("/tags")
+def list_tags(ctx: Reader, page: Paging) -> Page[str]:
+    """The tags of the project's runs, in order of name."""
+    return Page[str](**page.of(listing.project_tags(ctx.store, ctx.project)))
+
+
 @router.get("/runs/{run}")
 def get_run(ctx: Reader, run: RunInPath) -> Run:
     """A name means the newest run of that name."""
@@ -72,7 +78,9 @@ def delete_run(ctx: Admin, run: RunInPath) -> None:
 @router.get("/runs/{run}/control")
 def get_control(ctx: SenderOrReader, run: RunInPath) -> Control:
     """The overrides that the run's agents poll for."""
-    return runs.get_control(ctx.store, ctx.run_in_path(run))
+    record = ctx.run_in_path(run)
+    runs.note_poll(ctx.store, record)
+    return runs.get_control(ctx.store, record)
 
 
 @router.put("/runs/{run}/control")

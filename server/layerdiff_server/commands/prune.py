@@ -29,10 +29,13 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         emit_json(pruned)
         return 0
-    if pruned.runs:
-        emit_table(("run", "project", "id"), [(r.name, r.project, r.id) for r in pruned.runs])
+    rows = [(r.name, r.project, r.id, "all") for r in pruned.runs]
+    rows += [(r.name, r.project, r.id, "old frames") for r in pruned.trimmed]
+    if rows:
+        emit_table(("run", "project", "id", "what goes"), rows)
+    trimmed = f"and the old frames of {len(pruned.trimmed)} " if pruned.trimmed else ""
     emit(
-        f"{'Would delete' if args.dry_run else 'Deleted'} {len(pruned.runs)} of the runs "
+        f"{'Would delete' if args.dry_run else 'Deleted'} {len(pruned.runs)} of the runs {trimmed}"
         f"({pruned.bytes_freed / 1e6:,.1f} MB), leaving {pruned.bytes_kept / 1e6:,.1f} MB."
     )
     return 0

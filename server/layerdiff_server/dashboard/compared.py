@@ -28,7 +28,7 @@ from layerdiff_server.store.outcomes import StoredComparison
 from layerdiff_server.store.queue import Pairing
 from layerdiff_server.store.runs import RunRecord
 from layerdiff_server.store.store import Store
-from layerdiff_server.web.dependencies import Reader, parsed_options
+from layerdiff_server.web.dependencies import During, Reader, parsed_options
 
 _WEAKEST_FIRST: tuple[Precision, ...] = ("bound", "estimate", "exact")
 
@@ -102,11 +102,12 @@ def _part(stored: StoredComparison, place: int, tile: Tile) -> Part:
 def _pairing(
     ctx: Reader,
     candidate: str,
+    window: During,
     baseline: str | None = None,
     noise: str | None = None,
     options: str | None = None,
 ) -> Pairing:
-    return ctx.pairing(baseline, candidate, noise, parsed_options(options))
+    return ctx.pairing(baseline, candidate, noise, parsed_options(options), window)
 
 
 Pair = Annotated[Pairing, Depends(_pairing)]

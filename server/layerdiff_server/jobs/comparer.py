@@ -42,12 +42,12 @@ class Comparer:
         row = queue.find(self._store, pairing.row)
         if row is None or row.verdict is None or row.error is not None:
             return None
-        return StoredComparison.of(self._store, row, pairing.is_answered_by(row))
+        return StoredComparison.of(self._store, row, pairing.is_satisfied_by(row))
 
     def request(self, pairing: Pairing, *, retry_failed: bool = False) -> ComparisonJob:
         """Queue the comparison, unless its outcome is fresh."""
         row = queue.find(self._store, pairing.row)
-        if row and pairing.is_answered_by(row) and not (retry_failed and row.error):
+        if row and pairing.is_satisfied_by(row) and not (retry_failed and row.error):
             return _job(row, pairing, row.served)
         pk, ticket = queue.request(self._store, pairing)
         self._on_request(pk)
@@ -99,7 +99,7 @@ class Comparer:
     def _result(self, row: Row[Any], pairing: Pairing) -> StoredComparison:
         if row.error is not None:
             raise ComparisonFailedError(f"The comparison failed. {row.error}")
-        return StoredComparison.of(self._store, row, pairing.is_answered_by(row))
+        return StoredComparison.of(self._store, row, pairing.is_satisfied_by(row))
 
     def _look_up(self, job_id: str, project: str | None) -> tuple[Row[Any], Pairing, int]:
         """A caller tied to a `project` sees a job only if all its runs are in it."""

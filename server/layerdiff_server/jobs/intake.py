@@ -1,6 +1,7 @@
 """Moving the frames that agents spooled in the store's folder into the store."""
 
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,9 +42,10 @@ class Intake:
         """Why the frame can never be stored, if so."""
         try:
             with path.open("rb") as file:
-                data = file.read(min(path.stat().st_size, limits.FRAME_BYTES + 1))
+                status = path.stat()
+                data = file.read(min(status.st_size, limits.FRAME_BYTES + 1))
             frame = checked_frame(data)
-            is_new = store_frame(self._store, frame, data, spooled=True)
+            is_new = store_frame(self._store, frame, data, spooled_at=status.st_mtime)
         except FileNotFoundError:
             return None  # its agent, or another process on this store, got there first
         except (NewerFormatError, OSError) as error:
@@ -61,4 +63,4 @@ class Intake:
         if run := run_by_id(self._store, path.parent.name):
             with suppress(ConflictError, ValueError):  # it is there, or its name is no frame's
                 frame = stand_in(path, run.info)
-                store_frame(self._store, frame, encode_frame(frame), spooled=True)
+                store_frame(self._store, frame, encode_frame(frame), spooled_at=time.time())

@@ -4,24 +4,19 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from cachetools import TTLCache
 
 from layerdiff_core.errors import LayerdiffError
-from layerdiff_server.errors import UnavailableError
+from layerdiff_server.errors import SupersededError, UnavailableError
+from layerdiff_server.jobs import stretches
 from layerdiff_server.jobs.announcer import announce_if_standing
 from layerdiff_server.jobs.loop import log
 from layerdiff_server.metrics import Metrics
 from layerdiff_server.store import outcomes, queue
-from layerdiff_server.store.frames import StoredRun
 from layerdiff_server.store.listing import describe_run
 from layerdiff_server.store.queue import Lease, LeaseLostError
 from layerdiff_server.store.store import Store
-
-if TYPE_CHECKING:
-    from layerdiff_server.analysis.comparison import Comparison
 
 _KEPT_COMPARISONS = 16
 _KEPT_SECONDS = 120
@@ -30,18 +25,10 @@ _RETRY_SECONDS = 2.0
 _SHORTEST_PAUSE = 0.5
 
 
-@dataclass
-class _Progress:
-    """A comparison of a growing run, kept so that the next round reads only the new frames."""
-
-    comparison: "Comparison"
-    tiles: outcomes.TileSet = field(default_factory=outcomes.TileSet)
-
-
 class Runner:
     def __init__(self, store: Store, metrics: Metrics) -> None:
         self._store, self._metrics = store, metrics
-        self._kept: TTLCache[int, _Progress] = TTLCache(_KEPT_COMPARISONS, _KEPT_SECONDS)
+        self._kept: TTLCache[int, stretches.Progress] = TTLCache(_KEPT_COMPARISONS, _KEPT_SECONDS)
         self._lock = threading.Lock()
         self.is_stopping = False
 
@@ -51,6 +38,8 @@ class Runner:
             with self._heartbeat(lease) as report_progress:
                 self._compare(lease, report_progress)
         except LeaseLostError:
+            queue.release(self._store, lease, 0)
+        except SupersededError:  # retention took a frame that it was about to read
             queue.release(self._store, lease, 0)
         except UnavailableError:
             with suppress(UnavailableError):  # then the lease runs out by itself
@@ -73,19 +62,20 @@ class Runner:
 
     def _compare(self, lease: Lease, report_progress: Callable[[float], None]) -> None:
         store, started = self._store, time.monotonic()
-        if lease.pairing.is_answered_by(lease.row) and lease.row.error is None:
+        # A job that nobody waits for need not redo as a whole what it has done in stretches.
+        pairing, row = lease.pairing, lease.row
+        is_done = pairing.is_satisfied_by if row.due_at == 0 else pairing.is_answered_by
+        if is_done(row) and row.error is None:
             with store.db.write() as connection:
                 queue.finish(store, connection, lease, 0)
             return
-        progress = self._resumed(lease) or self._begun(lease)
-        for tile in progress.comparison.advance(report_progress):
-            outcomes.add_tile(store, lease, progress.tiles, tile)
-        report = progress.comparison.report()
+        progress, report = stretches.compare(store, lease, self._resumed(lease), report_progress)
         seconds = time.monotonic() - started
         is_live = describe_run(store, lease.pairing.candidate).state == "live"
         with store.db.write() as connection:
             # Resting as long as it worked keeps one growing run from taking a whole worker.
             pause = max(seconds, _SHORTEST_PAUSE)
+            stretches.note_stretch(store, connection, lease, progress)
             outcomes.save_report(store, connection, lease, progress.tiles, report, pause)
             queue.mark_warm(connection, lease, is_live)
             if report.verdict == "regression":
@@ -95,23 +85,13 @@ class Runner:
             with self._lock:
                 self._kept[lease.row.pk] = progress
 
-    def _resumed(self, lease: Lease) -> _Progress | None:
+    def _resumed(self, lease: Lease) -> stretches.Progress | None:
         with self._lock:
             kept = self._kept.pop(lease.row.pk, None)
         stored = (lease.row.generation, lease.row.tile_count)
         if kept and (kept.tiles.generation, kept.tiles.count) == stored:
             return kept if kept.comparison.is_current() else None
         return None  # another worker has had the job in between
-
-    def _begun(self, lease: Lease) -> _Progress:
-        # Imported here so that commands that compare nothing start sooner.
-        from layerdiff_server.analysis.comparison import Comparison
-
-        pairing = lease.pairing
-        baseline = StoredRun(self._store, pairing.baseline)
-        candidate = StoredRun(self._store, pairing.candidate)
-        noise = StoredRun(self._store, pairing.noise) if pairing.noise else None
-        return _Progress(Comparison(baseline, candidate, noise, pairing.options))
 
     def _fail(self, lease: Lease, error: Exception) -> None:
         message = str(error)

@@ -5,14 +5,15 @@ from layerdiff_core.events import CheckOutcome
 from layerdiff_server.store.frames import events
 from layerdiff_server.store.runs import RunRecord
 from layerdiff_server.store.store import Store
+from layerdiff_server.store.window import Window
 
 _WORST_FIRST = ("failed", "error", "skipped", "passed")
 
 
-def check_results(store: Store, run: RunRecord) -> list[CheckResult]:
+def check_results(store: Store, run: RunRecord, window: Window) -> list[CheckResult]:
     """Failures first, then in order of execution."""
     found: dict[tuple[object, ...], CheckResult] = {}
-    for rank, event in events(store, run, CheckOutcome):
+    for rank, event in events(store, run, CheckOutcome, window):
         # A module may be skipped for several reasons, and each is worth a line.
         reason = event.message if event.status == "skipped" else ""
         key = (event.check, event.module, event.op, event.status, rank, reason)

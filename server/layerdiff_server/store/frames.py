@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter
-from sqlalchemy import ColumnElement, Row, func, select
+from sqlalchemy import ColumnElement, Row, and_, func, select
 
 from layerdiff_core.api import FrameEntry, Page
 from layerdiff_core.events import Event, EventModel
-from layerdiff_core.frame import FrameKey, RunInfo
+from layerdiff_core.frame import Frame, FrameKey, RunInfo
 from layerdiff_server.errors import NotFoundError, UnavailableError
 from layerdiff_server.store.runs import RunRecord
-from layerdiff_server.store.schema import frames
+from layerdiff_server.store.schema import arrivals, frames
 from layerdiff_server.store.store import Store
+from layerdiff_server.store.window import ALWAYS, Window
 
 EVENTS = TypeAdapter(list[Event], config=ConfigDict(ser_json_inf_nan="constants"))
 
@@ -50,14 +51,40 @@ class StoredRun:
         return self.store.bucket.get(found.object_key)
 
 
-def events(store: Store, run: RunRecord, kind: type[_Kind]) -> Iterator[tuple[int, _Kind]]:
-    """The run's events of one class, each with its rank, in order within each process."""
+def event_columns(frame: Frame) -> dict[str, Any]:
+    return {
+        "event_kinds": f" {' '.join(sorted({event.kind for event in frame.events}))} ",
+        "events": zlib.compress(EVENTS.dump_json(frame.events), 1) if frame.events else None,
+    }
+
+
+def decode_events(column: bytes | None) -> list[Event]:
+    return EVENTS.validate_json(zlib.decompress(column)) if column else []
+
+
+def events(
+    store: Store, run: RunRecord, kind: type[_Kind], window: Window = ALWAYS, start: int = 0
+) -> Iterator[tuple[int, _Kind]]:
+    """The run's events of one class, each with its rank, in order within each process.
+
+    `window` and `start`, a place, choose among the frames that carried them.
+    """
     name = kind.model_fields["kind"].default
-    for key in _keys(store, run, frames.c.event_kinds.contains(f" {name} ", autoescape=True)):
-        found = _columns(store, run, key, frames.c.rank, frames.c.events)
-        for event in EVENTS.validate_json(zlib.decompress(found.events)):
+    query = select(*_IN_ORDER, frames.c.rank).join(arrivals).order_by(*_IN_ORDER)
+    query = query.where(
+        arrivals.c.run_pk == run.pk,
+        arrivals.c.place >= start,
+        window.meets(arrivals.c.first_at, arrivals.c.last_at),
+        frames.c.event_kinds.contains(f" {name} ", autoescape=True),
+    )
+    with store.db.read() as connection:
+        found = connection.execute(query).all()
+    for stream, seq, rank in found:
+        with store.db.read() as connection:  # it may have been trimmed since
+            column = connection.scalar(select(frames.c.events).where(is_frame(run.pk, stream, seq)))
+        for event in decode_events(column):
             if isinstance(event, kind):
-                yield found.rank, event
+                yield rank, event
 
 
 def list_frames(store: Store, run: RunRecord, limit: int, offset: int) -> Page[FrameEntry]:
@@ -70,6 +97,10 @@ def list_frames(store: Store, run: RunRecord, limit: int, offset: int) -> Page[F
     return Page[FrameEntry](items=items, total=total, limit=limit, offset=offset)
 
 
+def is_frame(run_pk: int, stream: str, seq: int) -> ColumnElement[bool]:
+    return and_(frames.c.run_pk == run_pk, frames.c.stream == stream, frames.c.seq == seq)
+
+
 def _keys(store: Store, run: RunRecord, *where: ColumnElement[bool]) -> list[FrameKey]:
     query = select(*_IN_ORDER).where(frames.c.run_pk == run.pk, *where).order_by(*_IN_ORDER)
     with store.db.read() as connection:
@@ -77,14 +108,12 @@ def _keys(store: Store, run: RunRecord, *where: ColumnElement[bool]) -> list[Fra
 
 
 def _columns(store: Store, run: RunRecord, key: FrameKey, *columns: ColumnElement[Any]) -> Row[Any]:
-    query = select(*columns).where(
-        frames.c.run_pk == run.pk, frames.c.stream == key.stream, frames.c.seq == key.seq
-    )
+    query = select(*columns).where(is_frame(run.pk, *key))
     with store.db.read() as connection:
         found = connection.execute(query).first()
     if found is None:
         raise NotFoundError(
             f'Run "{run.name}" has no frame {key.seq} in stream {key.stream}. '
-            "It has not arrived, or the run has been deleted."
+            "It has not arrived, or it has been trimmed or deleted."
         )
     return found

@@ -1,12 +1,12 @@
 """Storing a frame exactly once."""
 
 import hashlib
+import json
 import secrets
 import time
-import zlib
 from typing import Any
 
-from sqlalchemy import Connection, case, delete, select, update
+from sqlalchemy import Connection, Row, case, delete, func, select, true, update
 
 from layerdiff_core import limits
 from layerdiff_core.codec import decode_frame, frame_checksum
@@ -16,9 +16,12 @@ from layerdiff_core.records import TokenFlag
 from layerdiff_core.whole import check_whole_tensors
 from layerdiff_server.errors import ConflictError
 from layerdiff_server.store.database import storable
-from layerdiff_server.store.frames import EVENTS
-from layerdiff_server.store.runs import add_tags
-from layerdiff_server.store.schema import failed_checks, frames, loose_objects, runs
+from layerdiff_server.store.evidence import keep_place
+from layerdiff_server.store.frames import event_columns, is_frame
+from layerdiff_server.store.nonfinite import joined, nonfinite_modules
+from layerdiff_server.store.runs import RunRecord, add_tags
+from layerdiff_server.store.schema import arrivals, failed_checks, frames, loose_objects, runs
+from layerdiff_server.store.selection import DESCRIPTION
 from layerdiff_server.store.store import Store
 
 _COUNTERS = ("frames", "passes", "tokens", "bytes", "streams", "goodbyes", "failed_checks")
@@ -35,10 +38,14 @@ def checked_frame(data: bytes) -> Frame:
 
 
 def store_frame(
-    store: Store, frame: Frame, data: bytes, *, run: RunInfo | None = None, spooled: bool = False
+    store: Store,
+    frame: Frame,
+    data: bytes,
+    *,
+    imported_as: RunInfo | None = None,
+    spooled_at: float | None = None,
 ) -> bool:
-    """Commit the frame, and say whether it was new. `run` stands over the frame's own."""
-    run = run or frame.run
+    """Commit the frame, and say whether it was new."""
     checksum = frame_checksum(data)
     row: dict[str, Any] = {
         "stream": frame.stream.id,
@@ -47,23 +54,30 @@ def store_frame(
         "bytes": len(data),
         "checksum": checksum,
         "has_whole": any(item.whole for item in frame.passes),
-        "event_kinds": f" {' '.join(sorted({event.kind for event in frame.events}))} ",
-        "events": zlib.compress(EVENTS.dump_json(frame.events), 1) if frame.events else None,
+        **event_columns(frame),
     }
+    nonfinite = nonfinite_modules(frame)
     if store.bucket:
         row["object_key"] = _upload(store, frame, data)
     else:
         row["data"] = data
     with store.db.write() as connection:
-        run_pk = _locked_run(store, connection, run)
-        if _has_arrived(connection, run_pk, frame, checksum):
+        run = _locked_run(store, connection, imported_as or frame.run)
+        if _has_arrived(connection, run, frame, checksum, is_import=imported_as is not None):
             return False
-        connection.execute(frames.insert(), {"run_pk": run_pk, **row})
+        connection.execute(frames.insert(), {"run_pk": run.pk, **row})
         if store.bucket:
             connection.execute(
                 delete(loose_objects).where(loose_objects.c.object_key == row["object_key"])
             )
-        _count_frame(store, connection, run_pk, frame, len(data), spooled)
+        place = _note_arrival(connection, run, frame, spooled_at or time.time())
+        _count_frame(store, connection, run.pk, frame, len(data), spooled_at is not None)
+        news = (
+            _note_failures(store, connection, run.pk, frame),
+            _note_nonfinite(connection, run, nonfinite),
+        )
+        if any(news):
+            keep_place(connection, run.pk, place)
     return True
 
 
@@ -78,33 +92,39 @@ def _upload(store: Store, frame: Frame, data: bytes) -> str:
     return key
 
 
-def _locked_run(store: Store, connection: Connection, run: RunInfo) -> int:
-    """The run's key. Its row stays locked, so copies of one frame are taken one after another."""
-    query = select(runs.c.pk, runs.c.project).where(runs.c.id == run.id)
+def _locked_run(store: Store, connection: Connection, run: RunInfo) -> Row[Any]:
+    """The run's row. It stays locked, so copies of one frame are taken one after another."""
+    query = select(runs).where(runs.c.id == run.id)
     while (found := connection.execute(query.with_for_update(key_share=True)).first()) is None:
         values = run.model_dump(exclude={"tags"}) | dict.fromkeys(_COUNTERS, 0)
         insert = store.db.insert(runs).values(
-            values | {"model": "", "updated_at": 0, "spooled": False}
+            values | {"model": "", "updated_at": 0, "spooled": False, "nonfinite": "[]"}
         )
         if (
             pk := connection.scalar(insert.on_conflict_do_nothing().returning(runs.c.pk))
         ) is not None:
             add_tags(connection, pk, run.tags)
-            return int(pk)
     if found.project != run.project:
         raise ConflictError(
             f'Run {run.id} is already stored in a project other than "{run.project}". '
             "Delete it there first."
         )
-    return int(found.pk)
+    return found
 
 
-def _has_arrived(connection: Connection, run_pk: int, frame: Frame, checksum: int) -> bool:
-    stored = connection.scalar(
-        select(frames.c.checksum).where(
-            frames.c.run_pk == run_pk, frames.c.stream == frame.stream.id, frames.c.seq == frame.seq
+def _has_arrived(
+    connection: Connection, run: Row[Any], frame: Frame, checksum: int, *, is_import: bool
+) -> bool:
+    stored = connection.scalar(select(frames.c.checksum).where(is_frame(run.pk, *frame.key)))
+    if run.trimmed or frame.resumes_at:
+        resumes_at = select(func.max(arrivals.c.resumes_at)).where(
+            arrivals.c.run_pk == run.pk,
+            arrivals.c.describes == true(),
+            arrivals.c.stream == frame.stream.id,
         )
-    )
+        # Trimming rewrites or removes these. A trimmed run's export has its evidence among them.
+        if frame.seq < max(connection.scalar(resumes_at) or 0, frame.resumes_at):
+            return stored is not None or not (is_import or frame.resumes_at)
     if stored not in (None, checksum):
         raise ConflictError(
             f"Frame {frame.seq} of stream {frame.stream.id} is already stored with other content. "
@@ -113,10 +133,37 @@ def _has_arrived(connection: Connection, run_pk: int, frame: Frame, checksum: in
     return stored is not None
 
 
+def _note_arrival(connection: Connection, run: Row[Any], frame: Frame, sent_at: float) -> int:
+    """Give the frame's place. `sent_at` stands in for the times that older agents leave out."""
+    times = [sent_at if item.time is None else item.time for item in frame.passes]
+    if not times:  # events alone belong to the time of the passes before them
+        before = select(arrivals.c.last_at).where(
+            arrivals.c.run_pk == run.pk,
+            arrivals.c.stream == frame.stream.id,
+            arrivals.c.seq < frame.seq,
+        )
+        last_at = connection.scalar(before.order_by(arrivals.c.seq.desc()).limit(1))
+        times = [last_at or run.started_at]
+    steps = [item.step for item in frame.passes]
+    row = {
+        "run_pk": run.pk,
+        "place": RunRecord.of(run).end,
+        **frame.key._asdict(),
+        "arrived_at": time.time(),
+        "first_at": min(times),
+        "last_at": max(times),
+        "first_step": min(steps, default=None),
+        "last_step": max(steps, default=None),
+        "describes": bool(frame.resumes_at) or any(e.kind in DESCRIPTION for e in frame.events),
+        "resumes_at": frame.resumes_at,
+    }
+    connection.execute(arrivals.insert(), row)
+    return int(row["place"])
+
+
 def _count_frame(
     store: Store, connection: Connection, run_pk: int, frame: Frame, size: int, spooled: bool
 ) -> None:
-    failures = [e for e in frame.events if isinstance(e, CheckOutcome) and e.status == "failed"]
     real_tokens = ((item.tokens["flags"] & TokenFlag.PADDING.value) == 0 for item in frame.passes)
     counts = {
         "frames": 1,
@@ -125,7 +172,8 @@ def _count_frame(
         "bytes": size,
         "streams": int(frame.seq == 0),
         "goodbyes": int(any(isinstance(event, Goodbye) for event in frame.events)),
-        "failed_checks": min(sum(max(event.calls, 1) for event in failures), _MOST_CALLS),
+        "failed_checks": min(sum(max(event.calls, 1) for event in _failures(frame)), _MOST_CALLS),
+        "trimmed": int(frame.resumes_at > 0),  # it was exported after a trim
     }
     values: dict[str, Any] = {name: runs.c[name] + count for name, count in counts.items() if count}
     values["updated_at"] = time.time()
@@ -138,9 +186,26 @@ def _count_frame(
         name = storable(model.source or model.root, limits.MODULE_LENGTH)
         values["model"] = case((runs.c.model == "", name), else_=runs.c.model)
     connection.execute(update(runs).where(runs.c.pk == run_pk).values(values))
-    if failures:
-        rows = [_failure_row(run_pk, event) for event in failures]
-        connection.execute(store.db.insert(failed_checks).on_conflict_do_nothing(), rows)
+
+
+def _failures(frame: Frame) -> list[CheckOutcome]:
+    return [e for e in frame.events if isinstance(e, CheckOutcome) and e.status == "failed"]
+
+
+def _note_failures(store: Store, connection: Connection, run_pk: int, frame: Frame) -> bool:
+    """Say whether a module or an operator fails here for the first time."""
+    rows = [_failure_row(run_pk, event) for event in _failures(frame)]
+    insert = store.db.insert(failed_checks).on_conflict_do_nothing()
+    return bool(rows and connection.execute(insert.returning(failed_checks.c.digest), rows).all())
+
+
+def _note_nonfinite(connection: Connection, run: Row[Any], modules: list[str]) -> bool:
+    """Say whether a module makes NaN or Inf here for the first time."""
+    known = json.loads(run.nonfinite or "[]")
+    if (listed := joined(known, modules)) == known:
+        return False
+    connection.execute(update(runs).where(runs.c.pk == run.pk).values(nonfinite=json.dumps(listed)))
+    return True
 
 
 def _failure_row(run_pk: int, event: CheckOutcome) -> dict[str, Any]:

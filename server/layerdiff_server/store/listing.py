@@ -1,13 +1,15 @@
 """A project's runs, each with its verdict against the baseline."""
 
-import time
+import json
+import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Join, Row, and_, false, func, or_, select
+from sqlalchemy import ColumnElement, Connection, Join, Row, and_, exists, false, func, or_, select
 
 from layerdiff_core.api import Page, Run
 from layerdiff_core.report import Verdict
@@ -18,8 +20,6 @@ from layerdiff_server.store.projects import Setup, read_project
 from layerdiff_server.store.runs import NEWEST_FIRST, RunRecord
 from layerdiff_server.store.schema import comparisons, runs
 from layerdiff_server.store.store import Store
-
-_LIVE_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,17 @@ class Standing:
     @property
     def is_baseline(self) -> ColumnElement[bool]:
         return runs.c.pk == (self.setup.baseline.pk if self.setup else 0)
+
+    @property
+    def regresses(self) -> ColumnElement[bool]:
+        """Against the baseline, or by an in-process check."""
+        verdict = func.coalesce(comparisons.c.verdict, "")
+        return or_(runs.c.failed_checks > 0, and_(verdict == "regression", ~self.is_baseline))
+
+    def has(self, verdict: Verdict) -> ColumnElement[bool]:
+        if verdict == "regression":
+            return self.regresses
+        return and_(comparisons.c.verdict == verdict, ~self.is_baseline, ~self.regresses)
 
     @property
     def pending(self) -> ColumnElement[bool]:
@@ -67,13 +78,13 @@ def list_runs(
     where = [runs.c.project == project, *map(has_tag, tags)]
     if name is not None:
         where.append(runs.c.name == name)
-    if search:
-        where.append(_mentions(search))
+    if search and search.strip():
+        where.append(_mentions(search.strip()))
     with store.db.read() as connection:
         standing = Standing(read_project(connection, project).setup)
         counted = select(func.count()).select_from(runs)
         if verdict:
-            where += [comparisons.c.verdict == verdict, ~standing.is_baseline]
+            where.append(standing.has(verdict))
             counted = counted.select_from(standing.runs_with_comparisons)
         total = connection.execute(counted.where(*where)).scalar_one()
         items = _described(connection, standing, where, limit, offset)
@@ -101,18 +112,36 @@ def tags_by_run(connection: Connection, pks: Sequence[int]) -> dict[int, list[st
     return found
 
 
+def project_tags(store: Store, project: str) -> list[str]:
+    query = select(schema.tags.c.tag).join(runs).where(runs.c.project == project).distinct()
+    with store.db.read() as connection:
+        return sorted(connection.scalars(query))
+
+
 def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, timezone.utc)
 
 
 def _mentions(text: str) -> ColumnElement[bool]:
-    tagged = select(schema.tags.c.run_pk).where(schema.tags.c.tag.icontains(text, autoescape=True))
+    pattern = _in_any_case(text)
+    tagged = select(schema.tags.c.run_pk).where(schema.tags.c.tag.regexp_match(pattern))
     return or_(
-        runs.c.name.icontains(text, autoescape=True),
-        runs.c.model.icontains(text, autoescape=True),
+        runs.c.name.regexp_match(pattern),
+        runs.c.model.regexp_match(pattern),
         runs.c.id.startswith(text, autoescape=True) if len(text) >= 8 else false(),
         runs.c.pk.in_(tagged),
     )
+
+
+def _in_any_case(text: str) -> str:
+    """A pattern for both databases. SQLite, and Postgres in the C locale, fold only ASCII."""
+
+    def spellings(letter: str) -> str:
+        cases = (letter, letter.lower(), letter.upper())
+        forms = {unicodedata.normalize(form, c) for c in cases for form in ("NFC", "NFD")}
+        return f"(?:{'|'.join(map(re.escape, sorted(forms)))})"
+
+    return "".join(map(spellings, unicodedata.normalize("NFC", text)))
 
 
 def _described(
@@ -127,6 +156,8 @@ def _described(
         comparisons.c.verdict,
         standing.pending.label("pending"),
         standing.is_baseline.label("is_baseline"),
+        standing.regresses.label("regresses"),
+        exists().where(schema.projects.c.noise_pk == runs.c.pk).label("is_noise"),
     ).select_from(standing.runs_with_comparisons)
     query = query.where(*where).order_by(*NEWEST_FIRST).limit(limit).offset(offset)
     rows = connection.execute(query).all()
@@ -135,14 +166,15 @@ def _described(
 
 
 def _run(row: Row[Any], tags: list[str]) -> Run:
-    state = "live" if time.time() - row.updated_at < _LIVE_SECONDS else "idle"
     return Run.model_validate(
         {
             **row._mapping,
             "tags": tags,
             "started_at": moment(row.started_at),
             "updated_at": moment(row.updated_at),
-            "state": "finished" if row.goodbyes >= max(row.streams, 1) else state,
+            "state": RunRecord.of(row).state,
+            "trimmed": row.trimmed > 0,
+            "nonfinite": json.loads(row.nonfinite or "[]"),
             "verdict": None if row.is_baseline else row.verdict,
         }
     )

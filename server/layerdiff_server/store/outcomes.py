@@ -99,6 +99,12 @@ class StoredComparison:
         return bytes(data)
 
 
+def culprit_modules(store: Store, comparison_pk: int) -> set[str]:
+    query = select(culprits.c.module).where(culprits.c.comparison_pk == comparison_pk)
+    with store.db.read() as connection:
+        return set(connection.scalars(query))
+
+
 def add_tile(store: Store, lease: Lease, tile_set: TileSet, tile: Tile) -> None:
     parts = _encode_tile(tile)
     key = {

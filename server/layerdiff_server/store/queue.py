@@ -14,6 +14,7 @@ from layerdiff_server.store.projects import Setup
 from layerdiff_server.store.runs import RunRecord, run_by_pk
 from layerdiff_server.store.schema import comparisons
 from layerdiff_server.store.store import Store
+from layerdiff_server.store.window import ALWAYS, Window
 
 LEASE_SECONDS = 10.0  # how long the job of a killed worker waits
 
@@ -25,6 +26,12 @@ _DELETED = "The comparison is gone: one of its runs was deleted, or it expired. 
 @dataclass(frozen=True)
 class Pairing(Setup):
     candidate: RunRecord
+    window: Window = ALWAYS  # over the candidate's passes
+
+    @property
+    def key(self) -> str:
+        times = f" {self.window.since} {self.window.until}" if self.window else ""
+        return super().key + times
 
     @property
     def row(self) -> ColumnElement[bool]:
@@ -39,6 +46,15 @@ class Pairing(Setup):
             and row.candidate_frames >= self.candidate.frames
             and row.setup_frames >= self.frames
         )
+
+    @property
+    def never_ends(self) -> bool:
+        """Whether the candidate is compared a stretch at a time, however it is asked for."""
+        return not self.window and (self.candidate.state == "live" or self.candidate.trimmed > 0)
+
+    def is_satisfied_by(self, row: Row[Any]) -> bool:
+        """Whether the stored outcome is what a caller who asks for this pairing gets."""
+        return self.is_answered_by(row) and (self.never_ends or not row.stretch_start)
 
 
 @dataclass(frozen=True)
@@ -75,6 +91,7 @@ def pairing_of(connection: Connection, row: Row[Any]) -> Pairing:
         row.noise_pk and run_by_pk(connection, row.noise_pk),
         CompareOptions.model_validate_json(row.options),
         run_by_pk(connection, row.candidate_pk),
+        Window(row.since, row.until),
     )
 
 
@@ -88,6 +105,7 @@ def enqueue(
         "baseline_pk": setup.baseline.pk,
         "noise_pk": setup.noise and setup.noise.pk,
         "options": setup.options.model_dump_json(exclude_defaults=True),
+        **vars(setup.window if isinstance(setup, Pairing) else ALWAYS),
         "due_at": due_at,
         "requested": 1,
         **dict.fromkeys(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, and_, case, func, or_, select, tuple_
+from sqlalchemy import ColumnElement, Connection, Row, and_, case, func, or_, select
 
 from layerdiff_core.api import FailedCheck, Regression, Regressions
 from layerdiff_core.rules import Rules
@@ -13,6 +13,7 @@ from layerdiff_server.store.projects import read_project
 from layerdiff_server.store.runs import NEWEST_FIRST
 from layerdiff_server.store.schema import comparisons, culprits, failed_checks, reports, runs
 from layerdiff_server.store.store import Store
+from layerdiff_server.store.window import ALWAYS, Window
 
 _FAILURES_SHOWN = 100
 
@@ -23,25 +24,21 @@ def list_regressions(
     *,
     limit: int = 100,
     offset: int = 0,
-    since: float | None = None,
-    until: float | None = None,
+    started: Window = ALWAYS,
     tags: Sequence[str] = (),
     module: Rules | None = None,
     run_pk: int | None = None,
 ) -> Regressions:
     where = [runs.c.project == project, *map(has_tag, tags)]
-    if since is not None:
-        where.append(runs.c.started_at >= since)
-    if until is not None:
-        where.append(runs.c.started_at < until)
+    where.append(started.holds(runs.c.started_at, runs.c.started_at))
     if run_pk is not None:
         where.append(runs.c.pk == run_pk)
     with store.db.read() as connection:
         setup = read_project(connection, project).setup
         standing = Standing(setup)
-        listed = _regresses(standing)
+        listed = standing.regresses
         if module is not None:
-            listed = and_(listed, _blames(connection, project, module))
+            listed = and_(listed, _blames(store, connection, project, module))
         # Counts come first: a run that stops being pending in between is then in one or both.
         counts = _counts(connection, standing, where, listed)
         query = (
@@ -56,18 +53,13 @@ def list_regressions(
     return Regressions(items=items, limit=limit, offset=offset, baseline=baseline, **counts)
 
 
-def _regresses(standing: Standing) -> ColumnElement[bool]:
-    verdict = func.coalesce(comparisons.c.verdict, "")
-    return or_(runs.c.failed_checks > 0, and_(verdict == "regression", ~standing.is_baseline))
-
-
 def _counts(
     connection: Connection,
     standing: Standing,
     where: Sequence[ColumnElement[bool]],
     listed: ColumnElement[bool],
 ) -> dict[str, int]:
-    settled = and_(~standing.is_baseline, ~standing.pending, ~_regresses(standing))
+    settled = and_(~standing.is_baseline, ~standing.pending, ~standing.regresses)
     passed = func.coalesce(comparisons.c.verdict, "").in_(["identical", "within_noise"])
     conditions = {
         "total": listed,
@@ -80,18 +72,25 @@ def _counts(
     return dict(zip(conditions, counts.one(), strict=True))
 
 
-def _blames(connection: Connection, project: str, rules: Rules) -> ColumnElement[bool]:
+def _blames(
+    store: Store, connection: Connection, project: str, rules: Rules
+) -> ColumnElement[bool]:
     """Rules run in Python, over the few distinct modules that were ever blamed."""
     of_project = select(runs.c.pk).where(runs.c.project == project)
     compared = select(comparisons.c.pk).where(comparisons.c.candidate_pk.in_(of_project))
-    blamed = select(culprits.c.module, culprits.c.cls).where(culprits.c.comparison_pk.in_(compared))
+    pair = culprits.c.module + "\n" + culprits.c.cls
+    blamed = select(pair, culprits.c.module, culprits.c.cls)
+    blamed = blamed.where(culprits.c.comparison_pk.in_(compared))
     failed = select(failed_checks.c.module).where(failed_checks.c.run_pk.in_(of_project))
-    pairs = [tuple(row) for row in connection.execute(blamed.distinct()) if rules.matches(*row)]
+    pairs = [row[0] for row in connection.execute(blamed.distinct()) if rules.matches(*row[1:])]
     names = [name for name in connection.scalars(failed.distinct()) if rules.matches(name, "")]
-    is_chosen = tuple_(culprits.c.module, culprits.c.cls).in_(pairs)
+    is_blamed, has_failed = (
+        store.db.among(pair, pairs),
+        store.db.among(failed_checks.c.module, names),
+    )
     return or_(
-        comparisons.c.pk.in_(select(culprits.c.comparison_pk).where(is_chosen)),
-        runs.c.pk.in_(select(failed_checks.c.run_pk).where(failed_checks.c.module.in_(names))),
+        comparisons.c.pk.in_(select(culprits.c.comparison_pk).where(is_blamed)),
+        runs.c.pk.in_(select(failed_checks.c.run_pk).where(has_failed)),
     )
 
 

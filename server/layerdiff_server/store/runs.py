@@ -1,11 +1,13 @@
 """Finding, changing and deleting single runs."""
 
 import re
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Connection, delete, exc, literal, select, true, update
+from sqlalchemy import ColumnElement, Connection, Row, delete, exc, literal, select, true, update
 
 from layerdiff_core import spool
 from layerdiff_core.api import Control, ControlChange
@@ -20,6 +22,8 @@ NEWEST_FIRST = (runs.c.started_at.desc(), runs.c.pk.desc())
 
 _ID_PREFIX = re.compile(r"[0-9a-f]{8,31}")
 _NAMES_TO_SUGGEST_FROM = 500
+_LIVE_SECONDS = 15
+_POLL_PRECISION_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,27 @@ class RunRecord:
     name: str
     project: str
     started_at: float
+    updated_at: float
     frames: int
+    tokens: int
+    streams: int
+    goodbyes: int
+    trimmed: int
+
+    @classmethod
+    def of(cls, row: Row[Any]) -> "RunRecord":
+        return cls(*(getattr(row, name) for name in cls.__dataclass_fields__))
+
+    @property
+    def state(self) -> Literal["live", "idle", "finished"]:
+        if self.goodbyes >= max(self.streams, 1):
+            return "finished"
+        return "live" if time.time() - self.updated_at < _LIVE_SECONDS else "idle"
+
+    @property
+    def end(self) -> int:
+        """The place of the next frame to arrive. Frames count too, so that no two share one."""
+        return self.tokens + self.frames
 
     @property
     def ref(self) -> RunRef:
@@ -110,6 +134,16 @@ def get_control(store: Store, run: RunRecord) -> Control:
         return _control(connection, run)
 
 
+def note_poll(store: Store, run: RunRecord) -> None:
+    """An agent that sends no frames, because it is paused or has no traffic, still polls."""
+    stale = (runs.c.pk == run.pk) & (runs.c.polled_at < time.time() - _POLL_PRECISION_SECONDS)
+    with store.db.read() as connection:
+        if connection.scalar(select(runs.c.pk).where(stale)) is None:
+            return
+    with store.db.write() as connection:
+        connection.execute(update(runs).where(stale).values(polled_at=time.time()))
+
+
 def change_control(store: Store, run: RunRecord, change: ControlChange) -> Control:
     with store.db.write() as connection:
         lock_run(connection, run)
@@ -126,17 +160,20 @@ def _control(connection: Connection, run: RunRecord) -> Control:
     return Control.model_validate_json(text or "{}")
 
 
+def release_objects(connection: Connection, which_frames: ColumnElement[bool]) -> None:
+    """Have the next sweep remove these frames' objects from S3."""
+    in_bucket = select(frames.c.object_key, literal(0.0)).where(
+        which_frames, frames.c.object_key.is_not(None)
+    )
+    connection.execute(loose_objects.insert().from_select(loose_objects.c.keys(), in_bucket))
+
+
 def delete_run(store: Store, run: RunRecord) -> None:
     """Remove the run with its frames and comparisons. Its objects in S3 go at the next sweep."""
-    in_bucket = select(frames.c.object_key, literal(0.0)).where(
-        frames.c.run_pk == run.pk, frames.c.object_key.is_not(None)
-    )
     try:
         with store.db.write() as connection:
             lock_run(connection, run)
-            connection.execute(
-                loose_objects.insert().from_select(loose_objects.c.keys(), in_bucket)
-            )
+            release_objects(connection, frames.c.run_pk == run.pk)
             connection.execute(delete(runs).where(runs.c.pk == run.pk))
     except exc.IntegrityError:
         raise ConflictError(

@@ -8,6 +8,7 @@ from sqlalchemy import (
     Column,
     Double,
     ForeignKey,
+    ForeignKeyConstraint,
     Index,
     Integer,
     LargeBinary,
@@ -26,6 +27,10 @@ _KEY = BigInteger().with_variant(Integer, "sqlite")
 
 def _required(name: str, kind: Any, *, key: bool = False) -> Column[Any]:
     return Column(name, kind, nullable=False, primary_key=key)
+
+
+def _counter(name: str, kind: Any = BigInteger) -> Column[Any]:
+    return Column(name, kind, nullable=False, server_default="0")
 
 
 def _owner(name: str, table: str, *, key: bool = False, nullable: bool = False) -> Column[Any]:
@@ -53,6 +58,9 @@ runs = Table(
     _required("spooled", Boolean),
     Column("changed_at", Double),  # set until the scheduler has seen the change
     Column("control", Text),
+    _counter("trimmed"),  # rises whenever retention removes some of its frames
+    _counter("polled_at", Double),  # when an agent last asked for the control, to the minute
+    Column("nonfinite", Text),  # JSON: modules that made NaN or Inf; null until it is known
     UniqueConstraint("id", name="runs_id"),
     Index("runs_by_name", "project", "name", "started_at"),
     Index("runs_by_start", "project", "started_at", "pk"),
@@ -83,6 +91,33 @@ frames = Table(
     # Large values come last: SQLite walks through a value to reach the columns after it.
     Column("events", LargeBinary),  # a copy as compressed JSON, read without decoding the frame
     Column("data", LargeBinary),
+)
+
+# What is needed to choose among a run's frames, apart from their large values.
+arrivals = Table(
+    "arrivals",
+    metadata,
+    _required("run_pk", _KEY, key=True),
+    _required("place", BigInteger, key=True),  # the tokens and frames that arrived before it
+    _required("stream", Text),
+    _required("seq", Integer),
+    _required("arrived_at", Double),
+    _required("first_at", Double),  # the times of its passes
+    _required("last_at", Double),
+    Column("first_step", BigInteger),
+    Column("last_step", BigInteger),
+    _required("describes", Boolean),  # its events are needed to read the stream's later frames
+    Column("evidence", Boolean, nullable=False, server_default=false()),  # never trimmed
+    _counter("resumes_at"),  # as in `Frame`
+    ForeignKeyConstraint(
+        ["run_pk", "stream", "seq"],
+        ["frames.run_pk", "frames.stream", "frames.seq"],
+        ondelete="CASCADE",
+    ),
+    Index("arrivals_by_frame", "run_pk", "stream", "seq", unique=True),
+    Index("arrivals_by_time", "run_pk", "last_at"),
+    Index("arrivals_that_describe", "run_pk", "describes", "stream"),
+    Index("arrivals_in_evidence", "run_pk", "evidence"),
 )
 
 failed_checks = Table(
@@ -137,6 +172,10 @@ comparisons = Table(
     _required("options", Text),
     # Its last worker has kept it in memory, and can extend it without starting over.
     Column("warm", Boolean, nullable=False, server_default=false()),
+    Column("since", Double),  # only the candidate's passes in this time
+    Column("until", Double),
+    _counter("stretch_start"),  # the place from which the tiles and the layers cover the run
+    Column("earlier", Text),  # JSON: what was found before that place
     UniqueConstraint("setup", "candidate_pk", name="comparisons_identity"),
     Index("comparisons_by_due", "due_at"),
     Index("comparisons_by_candidate", "candidate_pk"),

@@ -27,7 +27,7 @@ def import_run(store: Store, file: IO[bytes], info: RunInfo) -> RunRecord:
     file.seek(0)
     try:
         for data in read_archive(file)[1]:
-            stored += store_frame(store, checked_frame(data), data, run=info)
+            stored += store_frame(store, checked_frame(data), data, imported_as=info)
     except LayerdiffError:
         with suppress(LayerdiffError):  # the first error is the one to report
             partial = run_by_id(store, info.id)

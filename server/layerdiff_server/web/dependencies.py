@@ -1,17 +1,20 @@
 """What a route is handed: the caller, their project, and look-ups within their reach."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime, timedelta, timezone
 from typing import Annotated, Any
 from urllib.parse import unquote
 
 from fastapi import Depends, Path, Query, Request
-from pydantic import ValidationError
+from pydantic import BeforeValidator, ValidationError
 
 from layerdiff_core.api import Scope
 from layerdiff_core.frame import Name
 from layerdiff_core.report import CompareOptions
 from layerdiff_core.rules import Rules
+from layerdiff_core.typed_text import SettingError, parse_age
 from layerdiff_server.errors import ConflictError, InvalidError
 from layerdiff_server.jobs.comparer import Comparer
 from layerdiff_server.services import Services
@@ -19,8 +22,10 @@ from layerdiff_server.store.frames import StoredRun
 from layerdiff_server.store.projects import get_project
 from layerdiff_server.store.queue import Pairing
 from layerdiff_server.store.runs import RunRecord, find_run
+from layerdiff_server.store.selection import SelectedRun
 from layerdiff_server.store.store import Store
 from layerdiff_server.store.tokens import Identity
+from layerdiff_server.store.window import ALWAYS, Window
 from layerdiff_server.web import access
 
 _MOST_RULES = 1_000
@@ -53,8 +58,8 @@ class Context:
         """`Addresses` leaves a segment's slashes escaped, so that routing does not split it."""
         return self.run(unquote(segment))
 
-    def source(self, run: RunRecord) -> StoredRun:
-        return StoredRun(self.store, run)
+    def source(self, run: RunRecord, window: Window = ALWAYS) -> StoredRun:
+        return SelectedRun(self.store, run, window) if window else StoredRun(self.store, run)
 
     def pairing(
         self,
@@ -62,6 +67,7 @@ class Context:
         candidate: str,
         noise: str | None = None,
         options: CompareOptions | None = None,
+        window: Window = ALWAYS,
     ) -> Pairing:
         """What is None comes from the candidate's project. An empty `noise` means none."""
         baseline_run = self.run(baseline) if baseline else None
@@ -77,7 +83,7 @@ class Context:
         if noise is None and (project.baseline or baseline_run).pk == baseline_run.pk:
             noise_run = project.noise
         options = project.options if options is None else checked_options(options)
-        return Pairing(baseline_run, noise_run, options, candidate_run)
+        return Pairing(baseline_run, noise_run, options, candidate_run, window)
 
 
 def parsed_options(options: str | None) -> CompareOptions | None:
@@ -133,6 +139,25 @@ ServerAdmin = Annotated[Context, Depends(_allowing("admin", all_projects=True))]
 RunInPath = Annotated[
     str, Path(description="A name, with `/` written as `%2F`, or an id.", max_length=1_000)
 ]
+
+
+def _age_as_time(text: object) -> object:
+    with suppress(SettingError, OverflowError):
+        return datetime.now(timezone.utc) - timedelta(seconds=parse_age(str(text)))
+    return text
+
+
+Moment = Annotated[datetime | None, BeforeValidator(_age_as_time)]
+
+
+async def _window(
+    since: Annotated[Moment, Query(description="Only passes from this time or age on.")] = None,
+    until: Annotated[Moment, Query(description="Only passes before it.")] = None,
+) -> Window:
+    return Window.between(since, until)
+
+
+During = Annotated[Window, Depends(_window)]
 
 
 @dataclass(frozen=True)

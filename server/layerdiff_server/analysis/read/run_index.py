@@ -50,6 +50,7 @@ class RunIndex:
         self.thinned = 0
         self.has_gradients = False
         self.scanned: set[FrameKey] = set()
+        self._resumes_at: Counter[str] = Counter()  # by stream
         self._steps: dict[tuple[str, str], tuple[int, list[Structure]]] = {}
         self._cache: LRUCache[FrameKey, tuple[Frame, int]] = LRUCache(CACHE_BYTES, itemgetter(1))
 
@@ -67,6 +68,7 @@ class RunIndex:
             self._note_events(frame)
             self.passes += [self._refer(frame, index) for index in range(len(frame.passes))]
             self.scanned.add(key)
+            self._resumes_at[key.stream] = max(self._resumes_at[key.stream], frame.resumes_at)
             if watch:
                 watch(frame)
         return self.passes[known:]
@@ -81,9 +83,10 @@ class RunIndex:
     def frames_lost(self) -> int:
         """A dropped frame leaves a gap and is counted later. A killed process does neither."""
         last: dict[str, int] = {}
-        for stream, seq in self.scanned:
+        expected = [key for key in self.scanned if key.seq >= self._resumes_at[key.stream]]
+        for stream, seq in expected:
             last[stream] = max(seq, last.get(stream, 0))
-        gaps = sum(seq + 1 for seq in last.values()) - len(self.scanned)
+        gaps = sum(seq + 1 - self._resumes_at[s] for s, seq in last.items()) - len(expected)
         return max(gaps, sum(loss.frames for loss in self.losses))
 
     @property

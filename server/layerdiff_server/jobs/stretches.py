@@ -1,0 +1,147 @@
+"""Comparing a run that never ends, one stretch of its arrivals at a time.
+
+A comparison's memory grows with the tokens that it has seen. So a full stretch is closed, its
+findings are carried into later reports, and the frames that show them are marked as evidence.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from sqlalchemy import Connection
+
+from layerdiff_core.report import Report
+from layerdiff_server.analysis import ANALYSIS_VERSION
+from layerdiff_server.jobs.carrying import Suspects, carried, with_earlier
+from layerdiff_server.store import evidence, outcomes, queue
+from layerdiff_server.store.frames import StoredRun
+from layerdiff_server.store.queue import Lease, Pairing
+from layerdiff_server.store.runs import lock_run
+from layerdiff_server.store.selection import EVERY_PLACE, SelectedRun, next_place, time_at
+from layerdiff_server.store.store import Store
+from layerdiff_server.store.window import written
+
+if TYPE_CHECKING:
+    from layerdiff_server.analysis.comparison import Comparison
+
+STRETCH_TOKENS = 20_000
+# Each stretch reads the baseline again, and a run of about the baseline's size is never cut.
+_STRETCH_BASELINES = 2
+
+
+@dataclass
+class Progress:
+    """A comparison of a growing run, kept so that the next round reads only the new frames."""
+
+    comparison: "Comparison"
+    source: SelectedRun
+    earlier: Report | None
+    tiles: outcomes.TileSet = field(default_factory=outcomes.TileSet)
+    suspects: Suspects = field(default_factory=Suspects)
+
+
+def compare(
+    store: Store, lease: Lease, kept: Progress | None, on_progress: Callable[[float], None]
+) -> tuple[Progress, Report]:
+    """Go on from `kept` if it can, and store the last stretch's tiles."""
+    pairing, stretch = lease.pairing, _first_stretch(lease)
+    run, first = pairing.candidate, stretch.start
+    if kept and (kept.source.stretch, kept.source.run.trimmed) == (stretch, run.trimmed):
+        progress = kept
+    else:
+        progress = _begun(store, pairing, stretch, _earlier(store, lease, stretch))
+    named = outcomes.culprit_modules(store, lease.row.pk) if _same_basis(lease) else set()
+
+    def report_progress(fraction: float) -> None:
+        share = (min(stretch.stop, run.end) - stretch.start) * fraction
+        on_progress((stretch.start - first + share) / max(run.end - first, 1))
+
+    while True:
+        following = next_place(store, run, stretch.stop) if stretch.stop < run.end else None
+        for tile in progress.comparison.advance(report_progress):
+            if run.state != "finished":
+                progress.suspects.add(tile)
+            if following is None:
+                outcomes.add_tile(store, lease, progress.tiles, tile)
+        report = progress.comparison.report()
+        if steps := progress.suspects.steps(
+            c.module for c in report.culprits if c.module not in named
+        ):
+            with store.db.write() as connection:
+                lock_run(connection, run)
+                evidence.keep_steps(connection, run.pk, steps)
+        report = with_earlier(report, progress.earlier)
+        named.update(culprit.module for culprit in report.culprits)
+        if following is None:
+            return progress, _scoped(store, progress.source, report)
+        stretch = range(following, following + len(stretch))
+        progress = _begun(store, pairing, stretch, carried(report))
+        with store.db.write() as connection:  # a worker that takes over starts here
+            note_stretch(store, connection, lease, progress)
+
+
+def note_stretch(store: Store, connection: Connection, lease: Lease, progress: Progress) -> None:
+    earlier = progress.earlier and progress.earlier.model_dump_json()
+    start = progress.source.stretch.start
+    queue.renew(store, connection, lease, stretch_start=start, earlier=earlier)
+
+
+def _same_basis(lease: Lease) -> bool:
+    """Whether what the job has found so far still holds."""
+    row = lease.row
+    if row.analysis_version is None:
+        return True
+    return bool(
+        row.analysis_version == ANALYSIS_VERSION and row.setup_frames >= lease.pairing.frames
+    )
+
+
+def _first_stretch(lease: Lease) -> range:
+    pairing, row = lease.pairing, lease.row
+    length = max(STRETCH_TOKENS, _STRETCH_BASELINES * pairing.baseline.end)
+    # A lull in the traffic is no reason to start over, unless someone asks for the whole run.
+    in_lull = row.stretch_start and row.due_at != 0 and pairing.candidate.state == "idle"
+    if pairing.window or not (pairing.never_ends or in_lull or pairing.candidate.end <= length):
+        return EVERY_PLACE
+    start = row.stretch_start if _same_basis(lease) else 0
+    return range(start, start + length)
+
+
+def _earlier(store: Store, lease: Lease, stretch: range) -> Report | None:
+    row = lease.row
+    earlier = Report.model_validate_json(row.earlier) if stretch.start and row.earlier else None
+    if lease.pairing.candidate.trimmed and row.verdict == "regression" and _same_basis(lease):
+        # Most of the frames that showed it may be gone.
+        last = outcomes.StoredComparison.of(store, row, fresh=False).report()
+        return carried(with_earlier(last, earlier))
+    return earlier
+
+
+def _begun(store: Store, pairing: Pairing, stretch: range, earlier: Report | None) -> Progress:
+    # Imported here so that commands that compare nothing start sooner.
+    from layerdiff_server.analysis.comparison import Comparison
+
+    baseline = StoredRun(store, pairing.baseline)
+    candidate = SelectedRun(store, pairing.candidate, pairing.window, stretch)
+    noise = StoredRun(store, pairing.noise) if pairing.noise else None
+    return Progress(Comparison(baseline, candidate, noise, pairing.options), candidate, earlier)
+
+
+def _scoped(store: Store, source: SelectedRun, report: Report) -> Report:
+    """Say which part of the candidate the report covers, if not all."""
+    notes = []
+    if source.window:
+        notes.append(f"This covers only the candidate's passes {source.window}.")
+        if report.verdict == "inconclusive" and not source.has_passes():
+            report.summary = f"The candidate has no passes {source.window}. Choose another time."
+    if source.stretch.start:
+        notes.append(
+            "The candidate is long, so it is judged a stretch at a time. The verdict and the "
+            "culprits cover every stretch. The other numbers cover its passes from "
+            f"{written(time_at(store, source.run, source.stretch.start))}, and the evidence of "
+            "earlier findings. Choose another time with `--since` and `--until`."
+        )
+    if source.run.trimmed:
+        notes.append("Retention has removed the candidate's oldest frames, except for evidence.")
+    report.notes = notes + report.notes
+    return report

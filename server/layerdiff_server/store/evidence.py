@@ -1,0 +1,31 @@
+"""Marking the frames that show a finding, so that retention leaves them."""
+
+from collections.abc import Iterable
+
+from sqlalchemy import ColumnElement, Connection, and_, func, select, true, update
+
+from layerdiff_server.store.schema import arrivals
+
+MOST_FRAMES = 64  # of one run, so that a run that keeps failing still takes bounded space
+
+
+def keep_place(connection: Connection, run_pk: int, place: int) -> None:
+    _keep(connection, run_pk, arrivals.c.place == place)
+
+
+def keep_steps(connection: Connection, run_pk: int, steps: Iterable[int]) -> None:
+    """The frames of every stream that hold these steps. Lock the run first."""
+    for step in steps:
+        _keep(connection, run_pk, and_(arrivals.c.first_step <= step, arrivals.c.last_step >= step))
+
+
+def _keep(connection: Connection, run_pk: int, which: ColumnElement[bool]) -> None:
+    of_run, is_kept = arrivals.c.run_pk == run_pk, arrivals.c.evidence == true()
+    kept = connection.execute(select(func.count()).where(of_run, is_kept)).scalar_one()
+    found = (
+        select(arrivals.c.place).where(of_run, which, ~is_kept).order_by(arrivals.c.place.desc())
+    )
+    if places := connection.scalars(found.limit(max(MOST_FRAMES - kept, 0))).all():
+        connection.execute(
+            update(arrivals).where(of_run, arrivals.c.place.in_(places)).values(evidence=True)
+        )
