@@ -17,6 +17,7 @@ from layerdiff_core.frame import Frame, RunInfo, StreamInfo
 from layerdiff_core.layout_codec import decode_layout, encode_layout, inflate
 from layerdiff_core.records import TOKEN, ContextValue, Layout, Pass
 from layerdiff_core.rows import BUCKETS, ROW, TOP, Rows
+from layerdiff_core.schedule import Schedule
 
 MAGIC = b"LDFR"
 VERSION = 1
@@ -45,6 +46,7 @@ class _PassHeader(EventModel):
     context: dict[str, ContextValue]
     requests: tuple[str, ...]
     time: float | None = Field(None, ge=0, le=1e11)
+    schedule: Schedule | None = None
 
 
 class _Header(EventModel):
@@ -75,6 +77,7 @@ def encode_frame(frame: Frame) -> bytes:
                 context=item.context,
                 requests=item.requests,
                 time=item.time,
+                schedule=item.schedule,
             )
         )
         arrays += [
@@ -214,7 +217,8 @@ def _read_pass(reader: _Reader, header: _PassHeader, layout: Layout, rows: Rows)
         raise FrameError("A token refers to a row that its tensor does not have.")
     top = reader.array(TOP, int(layout.top_starts[-1]))
     conditions = reader.array("<f4", header.conditions * BUCKETS).reshape(-1, BUCKETS)
-    for listed in (header.conditions, len(header.requests)):
+    scheduled = (header.schedule.slots, header.schedule.cached) if header.schedule else ()
+    for listed in (header.conditions, len(header.requests), *map(len, scheduled)):
         if listed and (tokens["sequence"] >= listed).any():
             raise FrameError("A token refers to a sequence that its pass does not have.")
     return Pass(
@@ -230,4 +234,5 @@ def _read_pass(reader: _Reader, header: _PassHeader, layout: Layout, rows: Rows)
         conditions=conditions,
         whole=bytes(reader.take(header.whole)),
         time=header.time,
+        schedule=header.schedule,
     )

@@ -36,6 +36,8 @@ class StreamInfo(BaseModel):
     id: HexId
     rank: int = Field(0, ge=0, lt=1 << 20)
     world_size: int = Field(1, ge=1, le=1 << 20)
+    host: str = Field("", max_length=255)  # empty if it was not recorded
+    pid: int | None = Field(None, ge=0, lt=1 << 32)
 
 
 class FrameKey(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerdiff_core.rows import BUCKETS, TOP, Rows
+from layerdiff_core.schedule import Schedule
 
 ContextValue = str | int | float | bool | None
 UNMAPPED = -1
@@ -88,6 +89,7 @@ class TokenFlag(IntFlag):
     THINNED = 4  # left out by the budget; its rows are stored only if they hold NaN or Inf
     BIDIRECTIONAL = 8  # its rows depend on later tokens too
     ANONYMOUS = 16  # no token id: named by its place in the sample or the step
+    HASHED = 32  # its names and its id are keyed hashes; see `layerdiff_core.privacy`
 
 
 TOKEN = np.dtype(
@@ -123,6 +125,7 @@ class Pass:
     # safetensors or empty. Keys are tensor indices; each is [stored rows, width] in its own dtype.
     whole: bytes = b""
     time: float | None = None  # Unix time, on its process's clock; None if it was not recorded
+    schedule: Schedule | None = None  # None where the engine said nothing of the batch
 
     def rows_of(self, tensor: int) -> Rows:
         """A tensor's summaries, as [segments, rows]."""

@@ -33,6 +33,10 @@ class Culprit(ReportModel):
     gain: float | None = None  # that error over what its inputs and rounding explain
     tokens_affected: int = 0
     rank: int | None = None
+    trigger: str | None = None  # what its bad rows share, such as the batch size, with counts
+    requests: list[str] = []  # the engine's ids of the affected requests, the first 1,000
+    requests_affected: int = 0
+    replicas: list[str] = []  # the processes that served them, where the run has several
 
 
 class Finding(ReportModel):

@@ -66,6 +66,7 @@ SETTINGS = {
     "CTX": Setting(_context),
     "SERVER": Setting(str),
     "TOKEN": Setting(str),
+    "PRIVACY_KEY": Setting(str),
     "DIR": Setting(str),
     "DATABASE_URL": Setting(str),
     "S3_URL": Setting(str),

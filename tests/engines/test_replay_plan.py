@@ -5,14 +5,16 @@ from types import SimpleNamespace
 import numpy as np
 
 from layerdiff.engines.packed import History
-from layerdiff.replay.plan import CONDITIONED, NO_PREFIX, chunks_of, plan_replay
+from layerdiff_core.replay_plan import CONDITIONED, NO_PREFIX, chunks_of, plan_replay
 
 
 def step(stream, *fed):
     """One pass, from (history, start, ids) for each sequence."""
     tables = [history.feed(ids, start, index) for index, (history, start, ids) in enumerate(fed)]
     requests = tuple(history.request for history, _, _ in fed)
-    recorded = SimpleNamespace(tokens=np.concatenate(tables), requests=requests, conditions=())
+    recorded = SimpleNamespace(
+        schedule=None, tokens=np.concatenate(tables), requests=requests, conditions=()
+    )
     return chunks_of(stream, recorded)
 
 

@@ -20,6 +20,7 @@ from layerdiff.capture.model.adapter import (
 )
 from layerdiff_core.naming import chain_names, seed_name
 from layerdiff_core.rows import Rows
+from layerdiff_core.schedule import Schedule
 
 
 def unknown() -> str:
@@ -35,10 +36,15 @@ class History:
         self._prompt = prompt
         self._seed = seed_name(*conditions)
         self._names: list[int] = []
+        self.cached = 0  # tokens that the engine took from its prefix cache
+        self.cached_ids: tuple[int, ...] = ()  # their ids, if the latest step skipped them
 
     def feed(self, ids: list[int], start: int, sequence: int) -> Rows:
         """Name the next tokens. `start` skips ahead after a cache hit, and back after a rewind."""
         names = self._names
+        if not names or not start:  # the request begins, or begins again after preemption
+            self.cached = start
+        self.cached_ids = () if names else tuple(self._prompt[:start])
         del names[start:]
         names += chain_names(names[-1] if names else self._seed, self._prompt[len(names) : start])
         if len(names) < start:
@@ -101,7 +107,16 @@ class PackedFeed(Feed):
             row += length
         tables.append(padding_tokens(self.grid.length - row))
         requests = tuple(span.history.request if span.history else "" for span in self._spans)
-        return Tokens(np.concatenate(tables), requests)
+        return Tokens(np.concatenate(tables), requests, schedule=self._schedule(len(spans), row))
+
+    def _schedule(self, sequences: int, tokens: int) -> Schedule:
+        histories = [span.history for span in self._spans]
+        return Schedule(
+            batch_size=sequences,
+            batch_tokens=tokens,
+            cached=tuple(history.cached if history else 0 for history in histories),
+            cached_ids={n: h.cached_ids for n, h in enumerate(histories) if h and h.cached_ids},
+        )
 
 
 def feed_without_requests(ids: torch.Tensor, positions: torch.Tensor) -> PackedFeed:

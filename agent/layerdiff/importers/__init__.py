@@ -15,6 +15,7 @@ from layerdiff.importers.frames import rank_frames
 from layerdiff.importers.passes import WholeBudget
 from layerdiff_core import settings
 from layerdiff_core.frame import Frame, RunInfo, StreamInfo
+from layerdiff_core.privacy import Privacy
 
 __all__ = ["DumpError", "import_frames"]
 
@@ -40,6 +41,7 @@ def import_frames(
         if progress:
             progress((before + done) / len(steps))
 
+    privacy = Privacy.from_environment()
     done, has_passes = 0, False
     for rank in ranks:
         own = [step for step in steps if step.rank == rank]
@@ -48,6 +50,9 @@ def import_frames(
         try:
             for frame in rank_frames(run, stream, own, budget, partial(report, done)):
                 has_passes |= bool(frame.passes)
+                if privacy:
+                    frame.passes = [privacy.hide(item) for item in frame.passes]
+                    frame.events = privacy.hide_events(frame.events)
                 yield frame
         except ModuleNotFoundError as error:
             if error.name != "torch":

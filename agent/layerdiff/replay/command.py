@@ -5,12 +5,12 @@ import os
 import shlex
 import uuid
 
-from layerdiff.replay.plan import Script, plan_replay
 from layerdiff.replay.recording import Recording, ReplayError, read_recording
 from layerdiff_client.cli.common import add_project, emit, open_client
 from layerdiff_client.cli.progress import ProgressBar
 from layerdiff_core import limits
 from layerdiff_core.notices import notify
+from layerdiff_core.replay_plan import Script, plan_replay
 
 SUFFIX = "-replay"
 

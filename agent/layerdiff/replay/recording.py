@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from layerdiff.replay.plan import Chunk, chunks_of
 from layerdiff_core.errors import LayerdiffError
 from layerdiff_core.events import ModelDescription
 from layerdiff_core.frame import Frame
+from layerdiff_core.replay_plan import Chunk, chunks_of
 
 
 class ReplayError(LayerdiffError):

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import transformers
 
-from layerdiff.replay.plan import Script
 from layerdiff.replay.recording import ReplayError
+from layerdiff_core.replay_plan import Script
 
 
 def load_reference(source: str, root: str, dtype: str, device: str, attention: str | None) -> Any:

@@ -20,6 +20,7 @@ from layerdiff_core.errors import LayerdiffError
 from layerdiff_core.events import Event, Loss
 from layerdiff_core.frame import Frame, RunInfo, StreamInfo
 from layerdiff_core.notices import notify, warn_once
+from layerdiff_core.privacy import Privacy
 from layerdiff_core.records import Pass
 
 EXIT_SECONDS = 1.8  # leaves time for the rest of the agent's exit within the promised 2 s
@@ -48,6 +49,7 @@ class Outbox:
         self._spool = SpoolWriter(self._store, spool_limit)
         self._sender = self._connect()
         self._losses = Losses()
+        self._privacy = Privacy.from_environment()
         self._seq = 0
         self._frame_bytes = max(min(_FRAME_BYTES, spool_limit // 4), _SMALLEST_FRAME_BYTES)
         self._writing = threading.Lock()
@@ -68,6 +70,9 @@ class Outbox:
         """On return the frames are on disk, or queued in memory, or counted as lost."""
         if os.getpid() != self._pid or not (passes or events):
             return
+        if self._privacy:
+            passes = [self._privacy.hide(item) for item in passes]
+            events = self._privacy.hide_events(list(events))
         with self._writing:
             for parcel in pack(passes, [*self._losses.take_all(), *events], self._frame_bytes):
                 self._emit(parcel)

@@ -78,6 +78,7 @@ class Assembly:
             top=contents.top,
             context=pending.context | self._fed.context,
             requests=self._fed.requests,
+            schedule=self._fed.schedule,
             conditions=self._fed.conditions,
             time=pending.began_at,
         )

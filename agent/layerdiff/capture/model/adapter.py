@@ -15,6 +15,7 @@ from layerdiff.kernels.tensors import isolated, plain
 from layerdiff_core.naming import chain_names, seed_name
 from layerdiff_core.records import TOKEN, ContextValue, TokenFlag
 from layerdiff_core.rows import BUCKETS, Rows
+from layerdiff_core.schedule import Schedule
 
 if TYPE_CHECKING:
     from layerdiff.capture.model.models import Model
@@ -43,6 +44,7 @@ class Tokens:
         default_factory=lambda: np.zeros((0, BUCKETS), np.float32)
     )
     context: dict[str, ContextValue] = field(default_factory=dict)
+    schedule: Schedule | None = None
 
 
 class Feed(ABC):

@@ -1,5 +1,7 @@
 """This process's stream of a run: turns what was handed over into passes, and writes them out."""
 
+import os
+import socket
 import uuid
 from typing import TYPE_CHECKING
 from urllib.parse import urlencode
@@ -113,7 +115,13 @@ class Stream:
         if self.outbox is None:
             if not self._passes and not any(event.kind in _RESULTS for event in self._events):
                 return
-            stream = StreamInfo(id=uuid.uuid4().hex, rank=self.rank, world_size=self.world_size)
+            stream = StreamInfo(
+                id=uuid.uuid4().hex,
+                rank=self.rank,
+                world_size=self.world_size,
+                host=ascii(socket.gethostname())[1:-1][:255],
+                pid=os.getpid(),
+            )
             self.outbox = Outbox(self._info, stream, control.apply_remote)
             if self._announces:
                 notify(_announcement(self._info, self.outbox.server))

@@ -12,6 +12,7 @@ from layerdiff_core.records import Pass, TokenFlag
 NO_IDS = "they have no token ids"
 NO_PREFIX = "the tokens before them were not recorded"
 CONDITIONED = "they depend on more than token ids, such as an image or a LoRA adapter"
+HASHED = "LAYERDIFF_PRIVACY_KEY replaced their ids with hashes"
 
 
 class Chunk(NamedTuple):
@@ -25,6 +26,7 @@ class Chunk(NamedTuple):
     ids: tuple[int, ...]
     flags: int
     conditioned: bool
+    cached_ids: tuple[int, ...] = ()  # the tokens before it, if they came from a prefix cache
 
     @property
     def has_ids(self) -> bool:
@@ -53,6 +55,7 @@ class Plan:
 
 def chunks_of(stream: str, recorded: Pass) -> list[Chunk]:
     tokens = recorded.tokens[recorded.tokens["flags"] & TokenFlag.PADDING == 0]
+    cached_ids = recorded.schedule.cached_ids if recorded.schedule else {}
     chunks = []
     for sequence in np.unique(tokens["sequence"]).tolist():
         own = tokens[tokens["sequence"] == sequence]
@@ -66,6 +69,7 @@ def chunks_of(stream: str, recorded: Pass) -> list[Chunk]:
                 ids=tuple(own["id"].tolist()),
                 flags=int(np.bitwise_or.reduce(own["flags"])),
                 conditioned=bool(len(recorded.conditions)),
+                cached_ids=cached_ids.get(sequence, ()),
             )
         )
     return chunks
@@ -99,6 +103,10 @@ def _history(chunks: list[Chunk]) -> dict[int, tuple[int, int]]:
     seed = seed_name()
     for chunk in sorted(chunks, key=lambda chunk: chunk.position):
         previous = chunk.previous if chunk.position else seed
+        if chunk.cached_ids and previous not in history:
+            names = chain_names(seed, chunk.cached_ids)
+            links = zip([seed, *names], chunk.cached_ids, strict=False)
+            history.update(zip(names, links, strict=True))
         if chunk.conditioned or (previous != seed and previous not in history):
             continue
         if tuple(chain_names(previous, chunk.ids)) == chunk.names:
@@ -118,6 +126,8 @@ def _start(chunk: Chunk, history: dict[int, tuple[int, int]]) -> Script | str:
     """A new script that leads up to the chunk, or why there can be none."""
     if not chunk.has_ids:
         return NO_IDS
+    if chunk.flags & TokenFlag.HASHED:
+        return HASHED
     if chunk.flags & TokenFlag.BIDIRECTIONAL:
         plain = tuple(bidirectional_names(seed_name(), list(chunk.ids))) == chunk.names
         if plain and not chunk.conditioned:
