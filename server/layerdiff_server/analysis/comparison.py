@@ -20,6 +20,7 @@ from layerdiff_server.analysis.report.compared import Compared
 from layerdiff_server.analysis.report.reporting import write_report
 from layerdiff_server.analysis.report.tiling import make_tile
 from layerdiff_server.analysis.report.totals import Totals
+from layerdiff_server.analysis.report.unused_options import with_unused_options
 from layerdiff_server.analysis.tile import Tile
 
 
@@ -115,6 +116,7 @@ class Comparison:
         report = write_report(
             self._started().result(), self._noise, self._health, self._options, self._limits
         )
+        report = with_unused_options(report, self._started().alignment, self._options)
         self._baseline.release()
         self._candidate.release()
         return report
