@@ -19,6 +19,7 @@ from layerdiff.capture.state.switches import switches
 from layerdiff.transient_hook import TransientHook
 from layerdiff_core import limits
 from layerdiff_core.events import CustomMetric
+from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.rules import Rules, layer_index
 
 KEPT_RESULTS = 10_000
@@ -161,6 +162,7 @@ def _run(entry: _Entry, call: AnalysisCall) -> None:
                     CustomMetric(name=name, module=call.name, step=call.step, value=float(number))
                 )
     except Exception as error:
+        pass_on_interrupt(error)
         session.warn_once(
             f"analysis hook {entry.name} {id(entry.hook)}",
             f"The analysis hook {entry.name!r} raised {error!r} on {call.name!r}. "

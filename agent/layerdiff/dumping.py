@@ -13,12 +13,14 @@ from layerdiff import session
 from layerdiff.capture.hooks import calls, eager, passes
 from layerdiff.capture.hooks.compiled.graph_safe import graph_safe
 from layerdiff.capture.model import models
+from layerdiff.capture.model.inspection import uncompiled
 from layerdiff.capture.state import context as contexts
 from layerdiff.capture.state import launch
 from layerdiff.capture.state.switches import switches
 from layerdiff.capture.state.threads import clock, thread, using_tape
 from layerdiff.capture.stream import writer
 from layerdiff.install import install
+from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.notices import warn_once
 from layerdiff_core.rules import Rules
 
@@ -44,6 +46,7 @@ class Dumper:
                     value = value()
                 calls.record_call(str(name), "", (), _as_tensors(value), "dump", context)
         except Exception as error:
+            pass_on_interrupt(error)
             warn_once(f"dump {name}", f"The dump {name!r} is not recorded: {error!r}.")
             writer.count_loss("dumps could not be read", tensors=1)
 
@@ -118,7 +121,7 @@ class Dumper:
                 f"attach needs a torch.nn.Module, not a {type(model).__name__}. "
                 "Pass the model that it holds."
             )
-        model = getattr(model, "_orig_mod", model)
+        model = uncompiled(model)
         wanted, unwanted, whole = (
             Rules.parse(text or "") or None for text in (include, exclude, full)
         )
@@ -138,7 +141,7 @@ class Dumper:
             models.attachments.by_id.clear()
             switches.detach_all()
         else:
-            model = getattr(model, "_orig_mod", model)
+            model = uncompiled(model)
             models.attachments.pop(model)
             if (owner := models.known_owner(model)) is not None:
                 owner.muted = owner.root is model

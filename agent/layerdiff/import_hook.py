@@ -7,6 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.notices import warn_once
 
 _waiting: dict[str, list[Callable[[], None]]] = {}
@@ -26,6 +27,7 @@ def _run(name: str, callback: Callable[[], None]) -> None:
     try:
         callback()
     except Exception as error:
+        pass_on_interrupt(error)
         warn_once(f"import {name}", f"Could not attach to {name}: {error!r}. It runs unrecorded.")
 
 

@@ -1,10 +1,10 @@
 """Lines on stderr. `warnings` raises in a host run with -W error, and `logging` is the host's."""
 
-import contextlib
 import difflib
 import sys
 from collections.abc import Iterable
 
+from layerdiff_core.interrupts import ignoring
 from layerdiff_core.typed_text import printable
 
 _warned: set[str] = set()
@@ -12,7 +12,7 @@ _warned: set[str] = set()
 
 def notify(message: str) -> None:
     # A daemon's stderr may be closed, full or None.
-    with contextlib.suppress(AttributeError, OSError, ValueError):
+    with ignoring(AttributeError, OSError, ValueError):
         sys.stderr.write(f"layerdiff: {printable(message)}\n")
         sys.stderr.flush()
 

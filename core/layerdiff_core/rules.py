@@ -1,7 +1,7 @@
 """The one syntax that chooses modules. docs/settings.md describes it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from layerdiff_core.globs import Glob, RuleError, number_range
@@ -47,6 +47,11 @@ class Rules:
 
     def matches(self, path: str, cls: str = "") -> bool:
         return self._cached(path, cls)
+
+    def unmatched(self, modules: Sequence[tuple[str, str]]) -> list[str]:
+        """The rules that choose none of these (path, class) pairs."""
+        rules = [Rules.parse(term) for term in _terms(self.text) if not term.startswith("!")]
+        return [rule.text for rule in rules if not any(rule.matches(*each) for each in modules)]
 
     def __bool__(self) -> bool:
         return bool(self._wanted or self._unwanted)

@@ -7,6 +7,8 @@ from layerdiff_core.globs import RuleError, number_range
 from layerdiff_core.typed_text import clean_list
 
 _ONE_IN = re.compile(r"(?:\bevery ?[:=]?|\b(?:1|one) ?(?:in|-in-) ?|%) ?(?=\d)")
+# No list of steps has an item like 000, nor a range like the 500-2 of "1,500-2,500".
+_THOUSANDS = re.compile(r"\d,0\d\d(?!\d)|\d,\d{3} ?- ?\d{1,2},\d{3}(?!\d)")
 _ITEM = re.compile(
     r"(?:(?P<low>\d{1,18})(?P<dash>-(?P<high>\d{0,18}))?|\*|all)?(?:/(?P<stride>\d{1,18}))?"
 )
@@ -19,6 +21,9 @@ class Steps:
     @classmethod
     def parse(cls, text: str) -> "Steps":
         """Empty text means every step. Anything unreadable raises `RuleError`."""
+        if _THOUSANDS.search(text):
+            plain = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text.strip())
+            raise RuleError(f"A comma separates steps, so leave it out of a number: {plain[:100]}.")
         text = _ONE_IN.sub("*/", clean_list(text).lower())
         text = re.sub(r" ?(?:-|\.\.|\bto\b) ?", "-", text)
         text = re.sub(r" ?/ ?", "/", text)

@@ -22,6 +22,7 @@ from layerdiff.checks.reproducer import save_reproducer
 from layerdiff.checks.results import CheckResult, describe
 from layerdiff.transient_hook import TransientHook
 from layerdiff_core import operator_classes
+from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.report import OperatorClass
 from layerdiff_core.steps import Steps
 from layerdiff_core.typed_text import printable
@@ -176,6 +177,7 @@ class Check:
         except Unchecked as reason:
             self._skip(module, op, str(reason))
         except Exception as error:
+            pass_on_interrupt(error)
             self._error(module, op, error)
         finally:
             _thread.checking = False
@@ -248,6 +250,7 @@ class Check:
                 )
             )
         except Exception as error:  # the finding stands without it
+            pass_on_interrupt(error)
             session.warn_once(f"reproducer {type(error)}", f"Cannot save a reproducer: {error}")
 
 

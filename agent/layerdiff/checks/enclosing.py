@@ -1,9 +1,8 @@
 """Which module an operator runs in. Reading the Python stack costs nothing for unchecked calls."""
 
-import sys
-from types import FrameType
-
 from torch.nn import Module
+
+from layerdiff.capture.model.inspection import calling_frames, locals_of
 
 
 class Enclosing:
@@ -32,11 +31,9 @@ class Enclosing:
 def _modules_on_stack() -> list[Module]:
     """Innermost first."""
     modules = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
+    for frame in calling_frames():
         if frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_name != "__init__":
-            owner = frame.f_locals.get("self")
+            owner = locals_of(frame).get("self")
             if isinstance(owner, Module) and "_modules" in vars(owner):
                 modules.append(owner)
-        frame = frame.f_back
     return modules

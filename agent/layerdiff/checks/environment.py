@@ -15,6 +15,7 @@ from layerdiff.checks.perturb_check import MODES, perturb
 from layerdiff.checks.shadow_check import MODES as SHADOW_MODES
 from layerdiff.checks.shadow_check import shadow
 from layerdiff_core import settings
+from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.rules import Rules
 from layerdiff_core.typed_text import as_switch, clean_list
 
@@ -41,6 +42,7 @@ def from_environment() -> None:
         try:
             maker = read()
         except Exception as error:
+            pass_on_interrupt(error)
             session.warn_once(variable, f"LAYERDIFF_{variable} is ignored. {error}")
         else:
             if maker is not None:
@@ -71,6 +73,7 @@ def _starter(variable: str, maker: _Maker) -> Callable[[Module], None]:
             results.append(check._results)
             check.start()  # the model's hooks keep it alive
         except Exception as error:
+            pass_on_interrupt(error)
             message = f"LAYERDIFF_{variable} does not check {type(model).__name__}. {error}"
             session.warn_once(message, message)
 

@@ -14,6 +14,7 @@ from layerdiff.checks.outcome import Outcome, Unchecked
 from layerdiff.checks.precision import WIDENED
 from layerdiff.checks.row_error import as_rows, row_errors
 from layerdiff_core.formulas import Floats
+from layerdiff_core.interrupts import pass_on_interrupt
 
 Errors = dict[str, Floats]  # by product, one value a row
 Limit = Callable[[str, float], Floats | float]  # of a product's name and its tolerance
@@ -44,7 +45,8 @@ def assess(call: Call, observed: Products, way: Way, exact: Products | None = No
         narrow_way = replace(narrow_way, on_cpu=False)
     try:
         narrow = call.rerun(narrow_way)
-    except RuntimeError:  # a reference need not work in low precision
+    except RuntimeError as error:  # a reference need not work in low precision
+        pass_on_interrupt(error)
         if not way.reference:
             raise
         narrow = {}

@@ -15,6 +15,7 @@ from layerdiff.capture.model.parallel import rank_and_world_size
 from layerdiff.checks.call import Call
 from layerdiff.checks.results import CheckResult
 from layerdiff.checks.structure import tensors_in
+from layerdiff_core.interrupts import pass_on_interrupt
 
 FORMAT = 1
 # The first nine are msprobe's.
@@ -79,6 +80,7 @@ class Log:
             with self._path.open("ab") as file:
                 file.write(line.encode(errors="backslashreplace"))
         except OSError as error:
+            pass_on_interrupt(error)
             session.warn_once(f"check log {self._path}", f"Cannot write the check's log: {error}.")
 
 

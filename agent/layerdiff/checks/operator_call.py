@@ -15,6 +15,7 @@ from layerdiff.checks.sampling import Cut, sample
 from layerdiff.checks.sandbox import Sandbox
 from layerdiff.checks.schemas import by_name, facts, has_kernel, written_tensors
 from layerdiff.checks.structure import map_arguments, tensors_in
+from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.rounding import TF32_ROUNDOFF
 
 _TOLERANCE_STEPS = 1
@@ -80,7 +81,8 @@ class OperatorCall(Call):
                     result = _plain_attention(**by_name(self.operator, args, kwargs))
                 else:
                     result = self.operator(*args, **kwargs)
-        except NotImplementedError:
+        except NotImplementedError as error:
+            pass_on_interrupt(error)
             if way.wide or way.on_cpu:
                 raise Unchecked("it has no kernel for the CPU or for higher precision") from None
             raise

@@ -16,6 +16,7 @@ from layerdiff.checks.operator_call import OperatorCall
 from layerdiff.checks.schemas import KernelMode, facts
 from layerdiff.checks.structure import tensors_in
 from layerdiff.transient_hook import TransientHook
+from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.rules import Rules
 
 _MOST_SHAPES = 100_000
@@ -89,6 +90,7 @@ class OperatorWatch:
         try:
             call = self._begin(op, args, kwargs)
         except Exception as error:
+            pass_on_interrupt(error)
             call = None
             self._check._error("", facts(op).label, error)
         result = op(*args, **kwargs)

@@ -6,6 +6,7 @@ import threading
 import time
 
 from layerdiff import session
+from layerdiff.capture.stream import background
 from layerdiff.checks.outcome import CheckName, Status
 from layerdiff.checks.results import CheckResult
 from layerdiff_core import limits
@@ -27,7 +28,7 @@ class Reporter:
         self._lock = threading.Lock()
         self._known: set[_Key] = set()
         self._pending: dict[_Key, tuple[CheckResult, int]] = {}
-        self._timer: threading.Timer | None = None
+        self._scheduled = False
         self._routine_due = time.monotonic() + _ROUTINE_SECONDS
 
     def add(self, result: CheckResult, status: Status) -> None:
@@ -48,10 +49,6 @@ class Reporter:
 
     def close(self) -> None:
         atexit.unregister(self._at_exit)
-        with self._lock:
-            if self._timer:
-                self._timer.cancel()
-            self._timer = None
         self._send(everything=True)
 
     def _at_exit(self) -> None:
@@ -59,18 +56,15 @@ class Reporter:
             self._send(everything=True)
 
     def _schedule(self) -> None:
-        if self._timer is None and self._pending:
-            self._timer = threading.Timer(_TROUBLE_SECONDS, self._tick)
-            self._timer.daemon = True
-            try:
-                self._timer.start()
-            except RuntimeError:  # no thread can start now, so the counts wait for the exit
-                self._timer = None
+        if self._pending and not self._scheduled:
+            # If no thread can start now, the counts wait for the exit.
+            self._scheduled = background.start(self._tick, "layerdiff-checks")
 
     def _tick(self) -> None:
+        time.sleep(_TROUBLE_SECONDS)
         self._send(everything=time.monotonic() > self._routine_due)
         with self._lock:
-            self._timer = None
+            self._scheduled = False
             self._schedule()
 
     def _send(self, everything: bool) -> None:

@@ -14,6 +14,7 @@ from layerdiff.checks.outcome import Unchecked
 from layerdiff.checks.precision import WIDENED
 from layerdiff.checks.schemas import KernelMode, by_name, facts, written_tensors
 from layerdiff.checks.structure import Convert, map_arguments, tensors_in
+from layerdiff_core.interrupts import ignoring, pass_on_interrupt
 
 # These only pick values, so widening their result is the same as widening a whole table.
 _PICKING = frozenset({"embedding", "index_select", "index", "gather"})
@@ -161,7 +162,8 @@ class Sandbox(KernelMode):
                 return self._around_override(op, args, kwargs)
         try:
             return op(*args, **kwargs)
-        except RuntimeError:
+        except RuntimeError as error:
+            pass_on_interrupt(error)
             if self._wide != torch.float64 or facts(op).written:
                 raise
         # Many fused kernels stop at float32.
@@ -173,7 +175,7 @@ class Sandbox(KernelMode):
     def _around_override(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op not in self._avoided:
             for route in trusted.other_routes(op):
-                with contextlib.suppress(Unchecked, RuntimeError, TypeError):
+                with ignoring(Unchecked, RuntimeError, TypeError):
                     return self._substitute(op, route, args, kwargs)
         raise Unchecked(f"the CPU kernel of {op} is overridden, and it has no other reference")
 

@@ -16,6 +16,7 @@ from layerdiff.checks.module_call import ModuleCall
 from layerdiff.checks.module_watch import ModuleWatch, Role, roles
 from layerdiff.checks.outcome import Outcome
 from layerdiff.checks.stand_in import hooks_of
+from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.report import OperatorClass
 from layerdiff_core.rules import Rules
 
@@ -117,7 +118,8 @@ def _with_module(function: Function) -> Function:
         return lambda module, *args, **kwargs: function.forward(*args, **kwargs)
     try:
         first = next(iter(inspect.signature(function).parameters), "")
-    except (TypeError, ValueError):  # built in
+    except (TypeError, ValueError) as error:  # built in
+        pass_on_interrupt(error)
         first = ""
     if first in ("module", "self"):
         return function

@@ -11,6 +11,7 @@ import torch
 from torch.nn import Module, ModuleDict, ModuleList
 
 from layerdiff.checks.structure import Convert
+from layerdiff_core.interrupts import pass_on_interrupt
 
 _MACHINERY = frozenset(vars(Module())) | {"_compiled_call_impl", "_call_impl"}
 _HOOK_TABLES = tuple(
@@ -171,7 +172,8 @@ def cast_weights(stand_in: Module, real: Module) -> None:
 def _redirected_cell(cell: types.CellType, follow: Callable[[Any], Any]) -> types.CellType:
     try:
         content = cell.cell_contents
-    except ValueError:  # not assigned yet
+    except ValueError as error:  # not assigned yet
+        pass_on_interrupt(error)
         return cell
     redirected = follow(content)
     return cell if redirected is content else types.CellType(redirected)

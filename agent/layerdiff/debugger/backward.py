@@ -18,6 +18,7 @@ from layerdiff import session
 from layerdiff.capture.hooks import calls, passes
 from layerdiff.capture.hooks.recording import Recording
 from layerdiff.capture.state.threads import using_tape
+from layerdiff_core.interrupts import pass_on_interrupt
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -114,6 +115,7 @@ class BackwardPass:
                 with using_tape(opened.recording.tape):
                     _replay(self.outermost)
             except Exception as error:  # it would surface in the host's backward()
+                pass_on_interrupt(error)
                 session.warn_once("backward", f"A backward pass is not recorded: {error!r}.")
             finally:
                 passes.end(opened, None)

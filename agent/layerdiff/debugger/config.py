@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from layerdiff_core.errors import LayerdiffError
+from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.lenient_json import ConfigError, read_object
 from layerdiff_core.notices import closest, warn_once
 from layerdiff_core.steps import Steps
@@ -172,7 +173,8 @@ def _data_modes(value: Any) -> tuple[str, ...]:
 def _bounds(value: Any) -> tuple[float, ...]:
     try:
         bounds = {float(name) for name in _names(list(map(str, _items(value))))}
-    except ValueError:
+    except ValueError as error:
+        pass_on_interrupt(error)
         bounds = {math.nan}
     if not all(map(math.isfinite, bounds)):
         raise ConfigError("Write finite numbers, such as [-1, 0, 1].")

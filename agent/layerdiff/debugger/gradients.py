@@ -17,6 +17,7 @@ from layerdiff.debugger.config import Config
 from layerdiff.kernels import fingerprint
 from layerdiff.kernels.tensors import isolated, plain
 from layerdiff_core.events import GradientSummary
+from layerdiff_core.interrupts import pass_on_interrupt
 
 # Two runs' signs compare only while these stay as they are.
 SIGN_SAMPLE = 4096
@@ -60,24 +61,25 @@ class GradientMonitor:
         try:
             session.emit(summarize_gradient(name, step, gradient, self._config.bounds))
         except Exception as error:  # training goes on whatever happens here
+            pass_on_interrupt(error)
             session.warn_once("gradient", f"The gradient of {name} is not recorded: {error}")
 
 
+@isolated
 def summarize_gradient(
     name: str, step: int, gradient: Tensor, bounds: tuple[float, ...]
 ) -> GradientSummary:
     """Intervals are closed above, and NaN falls in none. This waits for the device."""
-    with isolated():
-        flat = plain(gradient.to_dense() if gradient.is_sparse else gradient).reshape(-1)
-        summary = fingerprint(flat)
-        at_most = torch.zeros(len(bounds) + 1, dtype=torch.int64, device=flat.device)
-        for chunk in flat.split(_CHUNK):
-            values = chunk if chunk.dtype == torch.float64 else chunk.float()
-            at_most += torch.stack([(values <= bound).sum() for bound in (*bounds, math.inf)])
-        places = torch.from_numpy(_sign_places(len(flat))).to(flat.device)
-        positive = (flat[places] > 0).cpu().numpy()
-        low, high = float(flat.min()), float(flat.max())
-        shares = np.diff(at_most.cpu().numpy(), prepend=0) / len(flat)
+    flat = plain(gradient.to_dense() if gradient.is_sparse else gradient).reshape(-1)
+    summary = fingerprint(flat)
+    at_most = torch.zeros(len(bounds) + 1, dtype=torch.int64, device=flat.device)
+    for chunk in flat.split(_CHUNK):
+        values = chunk if chunk.dtype == torch.float64 else chunk.float()
+        at_most += torch.stack([(values <= bound).sum() for bound in (*bounds, math.inf)])
+    places = torch.from_numpy(_sign_places(len(flat))).to(flat.device)
+    positive = (flat[places] > 0).cpu().numpy()
+    low, high = float(flat.min()), float(flat.max())
+    shares = np.diff(at_most.cpu().numpy(), prepend=0) / len(flat)
     return GradientSummary(
         parameter=name,
         step=step,

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from layerdiff.capture.hooks import calls
 from layerdiff.debugger.backward import BackwardCall, next_node
 from layerdiff.debugger.choice import operator_name
+from layerdiff_core.interrupts import pass_on_interrupt
 
 # Attribute access, bookkeeping, changes of shape in place, and uninitialized memory.
 _LEFT_OUT = re.compile(
@@ -118,5 +119,6 @@ def _is_computed(results: list[Tensor], given: list[Tensor]) -> bool:
     try:
         memory = results[0].untyped_storage().data_ptr()
         return all(memory != tensor.untyped_storage().data_ptr() for tensor in given)
-    except RuntimeError:  # sparse and wrapped tensors have no storage of their own
+    except RuntimeError as error:  # sparse and wrapped tensors have no storage of their own
+        pass_on_interrupt(error)
         return True

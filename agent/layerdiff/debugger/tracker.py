@@ -15,6 +15,7 @@ from layerdiff.debugger.backward import BackwardCall, BackwardPass, next_node
 from layerdiff.debugger.choice import OperatorChoice
 from layerdiff.debugger.config import Config
 from layerdiff.debugger.watchlist import Role, Watchlist
+from layerdiff_core.interrupts import pass_on_interrupt
 
 
 @dataclass(slots=True)
@@ -83,6 +84,7 @@ class Tracker:
         try:
             here.backward.follow(call, args, output)
         except Exception as error:  # it leans on autograd's private numbering of nodes
+            pass_on_interrupt(error)
             session.warn_once("backward", f"A backward pass is not recorded: {error!r}.")
         parent = next((each.backward for each in reversed(here.running) if each.backward), None)
         (parent.children if parent else here.backward.outermost).append(call)

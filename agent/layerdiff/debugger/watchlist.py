@@ -6,6 +6,7 @@ from weakref import WeakSet
 from torch.nn import Module
 
 from layerdiff.capture.model import models
+from layerdiff.capture.model.inspection import uncompiled
 from layerdiff.capture.state import control
 from layerdiff.capture.state.switches import switches
 from layerdiff.capture.state.weak import ByIdentity
@@ -35,7 +36,7 @@ class Watchlist:
         return self._roles.get(module)
 
     def add(self, model: Module) -> None:
-        model = getattr(model, "_orig_mod", model)
+        model = uncompiled(model)
         if model in self._roots:
             return
         self._roots.add(model)

@@ -1,6 +1,5 @@
 """What lies between one start() and its stop()."""
 
-import threading
 from collections.abc import Sequence
 
 from layerdiff import session
@@ -15,17 +14,15 @@ class Window:
         self._range = None if token_range is None else _checked(token_range)
         self._latest: object = None
         self._count = 0
-        self._lock = threading.Lock()
 
     def is_open(self) -> bool:
         if self._range is None:
             return True
-        with self._lock:
-            # Capture asks as a pass begins, and again for a call that continues or follows it.
-            if session.is_capturing() and passes.latest.origin is not self._latest:
-                self._latest = passes.latest.origin
-                self._count += 1
-            return max(self._count - 1, 0) in self._range
+        # Capture asks as a pass begins, and again for a call that continues or follows it.
+        if session.is_capturing() and passes.latest.origin is not self._latest:
+            self._latest = passes.latest.origin
+            self._count += 1
+        return max(self._count - 1, 0) in self._range
 
 
 def _checked(token_range: Sequence[int]) -> range:

@@ -1,7 +1,6 @@
 """Batches that an engine packs into one flat run of rows, request after request."""
 
 import secrets
-import weakref
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from layerdiff.capture.model.adapter import (
     causal_tokens,
     padding_tokens,
 )
+from layerdiff.capture.state.weak import ByIdentity
 from layerdiff_core.naming import chain_names, seed_name
 from layerdiff_core.rows import Rows
 from layerdiff_core.schedule import Schedule
@@ -58,13 +58,12 @@ class Histories:
     """A history for each of an engine's request objects, for as long as that object lives."""
 
     def __init__(self) -> None:
-        self._by_identity: dict[int, History] = {}
+        self._known = ByIdentity[History]()
 
     def of(self, request: object, begin: Callable[[Any], History]) -> History:
-        if id(request) not in self._by_identity:
-            weakref.finalize(request, self._by_identity.pop, id(request), None)
-            self._by_identity[id(request)] = begin(request)
-        return self._by_identity[id(request)]
+        if (history := self._known.get(request)) is None:
+            self._known.set(request, history := begin(request))
+        return history
 
 
 class Span(NamedTuple):

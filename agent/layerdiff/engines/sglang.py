@@ -10,6 +10,7 @@ from torch.nn import Module
 from layerdiff.capture.hooks import passes
 from layerdiff.capture.hooks.compiled import guard
 from layerdiff.capture.model.adapter import Adapter, Feed
+from layerdiff.capture.model.inspection import defines
 from layerdiff.capture.stream.unseen import report_unseen
 from layerdiff.engines.packed import (
     Histories,
@@ -20,6 +21,7 @@ from layerdiff.engines.packed import (
     unknown,
 )
 from layerdiff.engines.watching import Engine, Watching, comes_from
+from layerdiff_core.interrupts import pass_on_interrupt
 
 if TYPE_CHECKING:
     from layerdiff.capture.model.models import Model
@@ -67,7 +69,7 @@ class SglangAdapter(Adapter):
 
     def records(self, module: Module) -> bool:
         # Such a layer returns its MLP's output, and leaves the residual in the batch object.
-        return not hasattr(module, "ffn_boundary")
+        return not defines(module, "ffn_boundary")
 
     def feed(
         self, model: "Model", module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -86,6 +88,7 @@ class SglangAdapter(Adapter):
                 feed.grid = feed.grid._replace(last_logits=(len(spans), vocabulary))
                 return feed
             except Exception as error:
+                pass_on_interrupt(error)
                 self._engine.give_up(repr(error))
         return feed_without_requests(ids, positions)
 

@@ -10,6 +10,7 @@ from layerdiff.capture.stream.unseen import report_unseen
 from layerdiff.engines.default import DefaultAdapter
 from layerdiff.engines.packed import Histories, History, PackedFeed, Span, feed_without_requests
 from layerdiff.engines.watching import Engine, Watching
+from layerdiff_core.interrupts import pass_on_interrupt
 
 if TYPE_CHECKING:
     from layerdiff.capture.model.models import Model
@@ -96,6 +97,7 @@ class TransformersAdapter(DefaultAdapter):
                 ]
                 return PackedFeed(spans, ids, positions)
             except Exception as error:
+                pass_on_interrupt(error)
                 self._engine.give_up(repr(error))
         return feed_without_requests(ids, positions)
 

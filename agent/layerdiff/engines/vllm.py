@@ -10,9 +10,11 @@ from torch.nn import Module
 
 from layerdiff.capture.hooks.compiled import guard
 from layerdiff.capture.model.adapter import Adapter, Continuation, Feed
+from layerdiff.capture.model.inspection import defines
 from layerdiff.capture.stream.unseen import report_unseen
 from layerdiff.engines.packed import History, PackedFeed, Span, feed_without_requests, unknown
 from layerdiff.engines.watching import Engine, Watching, comes_from
+from layerdiff_core.interrupts import pass_on_interrupt
 
 if TYPE_CHECKING:
     from layerdiff.capture.model.models import Model
@@ -64,7 +66,7 @@ class VllmAdapter(Adapter):
         if self._progress.loading:
             return True
         # With no engine running, one of vLLM's layers is a module like any other.
-        in_engine = bool(self._runners) or hasattr(module, "compute_logits")
+        in_engine = bool(self._runners) or defines(module, "compute_logits")
         return in_engine and comes_from("vllm", module)
 
     def root_of(self, module: Module) -> Module | None:
@@ -73,7 +75,7 @@ class VllmAdapter(Adapter):
         if not self._runners:
             self._engine.give_up("its model runner was not found")
         if not self._engine.understood:
-            return module if hasattr(module, "compute_logits") else None
+            return module if defines(module, "compute_logits") else None
         return module if any(runner.get_model() is module for runner in self._runners) else None
 
     def feed(
@@ -86,6 +88,7 @@ class VllmAdapter(Adapter):
             try:
                 feed = self._read_step(kwargs)
             except Exception as error:
+                pass_on_interrupt(error)
                 self._engine.give_up(repr(error))
         if not self._engine.understood and not _is_dummy_run():
             feed = feed_without_requests(kwargs["input_ids"], kwargs["positions"])

@@ -8,6 +8,7 @@ from typing import Any
 
 from layerdiff.capture.stream.unseen import report_unseen
 from layerdiff.import_hook import when_imported
+from layerdiff_core.interrupts import pass_on_interrupt
 
 # It is given the method's arguments, runs up to its one `yield` before the call, and is sent the
 # result after it: None if the call raised.
@@ -50,6 +51,7 @@ class Engine:
             try:
                 self.watch_class(getattr(sys.modules[module], cls), **watchers)
             except AttributeError as error:
+                pass_on_interrupt(error)
                 self.give_up(error)
 
         when_imported(module, attach)
@@ -68,6 +70,7 @@ class Engine:
                 steps = watcher(*args, **kwargs)
                 next(steps)
             except Exception as error:
+                pass_on_interrupt(error)
                 self.give_up(repr(error))
             try:
                 result = method(*args, **kwargs)
@@ -85,4 +88,5 @@ class Engine:
         except StopIteration:
             pass
         except Exception as error:
+            pass_on_interrupt(error)
             self.give_up(repr(error))

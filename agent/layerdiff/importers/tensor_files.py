@@ -36,11 +36,11 @@ def load(saved: Saved) -> object:
     return content
 
 
+@isolated
 def tensors_in(saved: Saved) -> list[tuple[str, torch.Tensor]]:
     """Each tensor of the file with its path in it. Numbers count as tensors, and text does not."""
     try:
-        with isolated():
-            return [(slot, plain(tensor)) for slot, tensor in _walk(load(saved), "")]
+        return [(slot, plain(tensor)) for slot, tensor in _walk(load(saved), "")]
     except (UnreadableTensor, RecursionError, OverflowError, RuntimeError, ValueError) as error:
         raise DumpError(
             f"Cannot import {str(saved.path)!r}: {str(error)[:200].rstrip('.')}. Nothing was "
@@ -73,14 +73,14 @@ def weight_fingerprints(path: str, saved: Saved) -> dict[str, Fingerprint]:
     return {f"{path}.{slot}".rstrip("."): fingerprint(each) for slot, each in tensors_in(saved)}
 
 
+@isolated
 def whole_matrix(tensor: torch.Tensor, width: int) -> torch.Tensor:
     """As [rows, width], in a dtype that a frame can hold."""
-    with isolated():
-        matrix = as_matrix(tensor, width)
-        name = str(matrix.dtype).removeprefix("torch.")
-        if matrix.is_floating_point():
-            return matrix if name in _FLOATS_KEPT_AS_THEY_ARE else matrix.float()
-        return matrix.long() if name in ("uint16", "uint32", "uint64") else matrix
+    matrix = as_matrix(tensor, width)
+    name = str(matrix.dtype).removeprefix("torch.")
+    if matrix.is_floating_point():
+        return matrix if name in _FLOATS_KEPT_AS_THEY_ARE else matrix.float()
+    return matrix.long() if name in ("uint16", "uint32", "uint64") else matrix
 
 
 def pack(matrices: dict[int, tuple[torch.Tensor, list[int]]]) -> bytes:

@@ -39,14 +39,17 @@ class Batch:
         """Take each row's top entries and log-sum-exp, and return the index of the first."""
         if (first := self.results.add_logits(tensor, width)) >= 0:
             return first
-        with isolated():
-            values = plain(tensor)
-            if (first := self.results.add_logits(values, width)) >= 0:
-                return first
-            place = first = self.results.reserve_top(_count_rows(values, width, 0, width))
-            for piece in contiguous_pieces(values, width):
-                self._summarizer(piece).add_logits(piece, width, place)
-                place += piece.numel() // width
+        return self._add_other_logits(tensor, width)
+
+    @isolated
+    def _add_other_logits(self, tensor: Tensor, width: int) -> int:
+        values = plain(tensor)
+        if (first := self.results.add_logits(values, width)) >= 0:
+            return first
+        place = first = self.results.reserve_top(_count_rows(values, width, 0, width))
+        for piece in contiguous_pieces(values, width):
+            self._summarizer(piece).add_logits(piece, width, place)
+            place += piece.numel() // width
         return first
 
     def find_repeat(self, tensor: Tensor, width: int) -> int:
@@ -58,20 +61,16 @@ class Batch:
         """End the pass, and start the copy to the host."""
         if type(self.results) is HostResults:
             self.results.reduce_copies()
-        if self._summarizers:
-            with isolated():
-                for summarizer in self._summarizers.values():
-                    summarizer.seal()
+        for summarizer in self._summarizers.values():
+            isolated(summarizer.seal)()
 
     def collect(self) -> tuple[Rows, Rows]:
         """The `ROW` and `TOP` arrays, once. It waits for the device, so no hook may call it."""
         row_bytes, top_bytes = self.results.take()
         rows, top = np.frombuffer(row_bytes, ROW), np.frombuffer(top_bytes, TOP)
-        if self._summarizers:
-            with isolated():
-                for summarizer in self._summarizers.values():
-                    summarizer.collect(rows, top)
-            self._summarizers.clear()
+        for summarizer in self._summarizers.values():
+            isolated(summarizer.collect)(rows, top)
+        self._summarizers.clear()
         return rows, top
 
     def _add_rows(self, tensor: Tensor, width: int, start: int, stop: int) -> int:
@@ -79,14 +78,17 @@ class Batch:
             first = self.results.reserve_rows(_count_rows(tensor, width, start, stop))
             self._summarizer(tensor).add(tensor, width, start, stop, first)
             return first
-        with isolated():
-            values = plain(tensor)
-            if (first := self.results.add(values, width, start, stop)) >= 0:
-                return first
-            place = first = self.results.reserve_rows(_count_rows(values, width, start, stop))
-            for piece in contiguous_pieces(values, width):
-                self._summarizer(piece).add(piece, width, start, stop, place)
-                place += piece.numel() // width
+        return self._add_other(tensor, width, start, stop)
+
+    @isolated
+    def _add_other(self, tensor: Tensor, width: int, start: int, stop: int) -> int:
+        values = plain(tensor)
+        if (first := self.results.add(values, width, start, stop)) >= 0:
+            return first
+        place = first = self.results.reserve_rows(_count_rows(values, width, start, stop))
+        for piece in contiguous_pieces(values, width):
+            self._summarizer(piece).add(piece, width, start, stop, place)
+            place += piece.numel() // width
         return first
 
     def _summarizer(self, tensor: Tensor) -> Summarizer:

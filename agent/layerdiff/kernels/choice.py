@@ -13,6 +13,7 @@ from layerdiff.kernels.summarizer import Summarizer
 from layerdiff.kernels.torch_summarizer import TorchSummarizer
 from layerdiff.kernels.triton_summarizer import TritonSummarizer
 from layerdiff_core import settings
+from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.notices import warn_once
 
 if TYPE_CHECKING:
@@ -70,5 +71,6 @@ def _parsed(variable: str | None) -> str:
 def _has_triton() -> bool:
     try:
         return find_spec("triton") is not None
-    except ValueError:  # an engine has put a placeholder in sys.modules
+    except ValueError as error:  # an engine has put a placeholder in sys.modules
+        pass_on_interrupt(error)
         return False

@@ -8,15 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from layerdiff.kernels import torch_ops
-from layerdiff_core.rows import (
-    BUCKETS,
-    FLOAT16_MASK,
-    MASK_MAGNITUDE,
-    ROW,
-    TOP,
-    TOP_K,
-    column_keys,
-)
+from layerdiff_core.rows import BUCKETS, FLOAT16_MASK, MASK_MAGNITUDE, ROW, TOP, TOP_K, column_keys
 
 _TINY_NORM = 2.0**-40  # below it, squares may have lost bits to underflow
 _STRETCH = 384

@@ -75,8 +75,7 @@ class HostResults(Reservations):
             places.append((first, count))
             self._copied += elements
         else:
-            with isolated():
-                words = _reduce(host_ops.summarize, _alias(tensor, width)[:, start:stop])
+            words = _summarize(tensor, width, start, stop)
             self._row_parts.append((Places([(first, count)]), words))
             if stop - start == width:
                 self._by_last_row[_last_row(tensor, width)] = first, words
@@ -85,11 +84,11 @@ class HostResults(Reservations):
             self.reduce_copies()
         return first
 
+    @isolated
     def add_logits(self, tensor: Tensor, width: int) -> int:
         if not (is_simple(tensor) and tensor.is_cpu) or width <= 0 or tensor.numel() % width:
             return -1
-        with isolated():
-            words = _reduce(host_ops.summarize_logits, _alias(tensor, width))
+        words = _reduce(host_ops.summarize_logits, _alias(tensor, width))
         first = self.reserve_top(len(words))
         self._top_parts.append((Places([(first, len(words))]), words))
         return first
@@ -99,40 +98,36 @@ class HostResults(Reservations):
         if not (self._by_last_row and is_simple(tensor) and is_narrow_float(tensor.dtype)):
             return -1
         earlier = tensor.is_cpu and self._by_last_row.get(_last_row(tensor, width))
-        if not earlier or len(earlier[1]) * width != tensor.numel():
-            return -1
-        with isolated():
-            hashes = np.concatenate([host_ops.hashes(p) for p in _pieces(_alias(tensor, width))])
-            return earlier[0] if (hashes == earlier[1].numpy().view(ROW)["hash"].T).all() else -1
+        return earlier[0] if earlier and _has_hashes(tensor, width, earlier[1]) else -1
 
+    @isolated
     def reduce_copies(self) -> None:
-        with isolated():
-            for key, (copies, places) in list(self._copies.items()):
-                dtype, width, start, stop = key
-                matrix = torch.frombuffer(bytearray().join(copies), dtype=dtype).view(-1, width)
-                self._row_parts.append((places, _reduce(host_ops.summarize, matrix[:, start:stop])))
-                del self._copies[key]
+        for key, (copies, places) in list(self._copies.items()):
+            dtype, width, start, stop = key
+            matrix = torch.frombuffer(bytearray().join(copies), dtype=dtype).view(-1, width)
+            self._row_parts.append((places, _reduce(host_ops.summarize, matrix[:, start:stop])))
+            del self._copies[key]
         self._copied = 0
 
+    @isolated
     def take(self) -> tuple[Rows, Rows]:
         rows, top = super().take()
         self._by_last_row.clear()
-        with isolated():
-            for table, parts in ((rows, self._row_parts), (top, self._top_parts)):
-                while parts:
-                    places, words = parts.pop()
-                    places.fill(table, words.numpy().reshape(-1))
+        for table, parts in ((rows, self._row_parts), (top, self._top_parts)):
+            while parts:
+                places, words = parts.pop()
+                places.fill(table, words.numpy().reshape(-1))
         return rows, top
 
+    @isolated
     def _add_strided(self, tensor: Tensor, width: int, start: int, stop: int) -> int:
         if type(tensor) is not Tensor or not tensor.is_cpu or not 0 <= start < stop <= width:
             return -1
         first = self._rows
-        with isolated():
-            if (values := plain(tensor)).numel() % width:
-                return -1
-            for piece in contiguous_pieces(values, width):
-                self.add(piece if is_simple(piece) else piece.clone(), width, start, stop)
+        if (values := plain(tensor)).numel() % width:
+            return -1
+        for piece in contiguous_pieces(values, width):
+            self.add(piece if is_simple(piece) else piece.clone(), width, start, stop)
         return first
 
 
@@ -142,10 +137,23 @@ def _alias(tensor: Tensor, width: int) -> Tensor:
     return torch.frombuffer(memory, dtype=tensor.dtype).view(-1, width)
 
 
+@isolated
+def _has_hashes(tensor: Tensor, width: int, words: Tensor) -> bool:
+    if len(words) * width != tensor.numel():
+        return False
+    hashes = np.concatenate([host_ops.hashes(p) for p in _pieces(_alias(tensor, width))])
+    return bool((hashes == words.numpy().view(ROW)["hash"].T).all())
+
+
 def _last_row(tensor: Tensor, width: int) -> tuple[torch.dtype, int, bytes]:
     """A key that equal tensors share: their dtype, width and last few values."""
     size = min(256, tensor.nbytes)
     return tensor.dtype, width, _copy_bytes(tensor.data_ptr() + tensor.nbytes - size, size)
+
+
+@isolated
+def _summarize(tensor: Tensor, width: int, start: int, stop: int) -> Tensor:
+    return _reduce(host_ops.summarize, _alias(tensor, width)[:, start:stop])
 
 
 def _pieces(matrix: Tensor) -> list[Tensor]:

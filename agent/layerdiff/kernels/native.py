@@ -2,13 +2,13 @@
 
 import ctypes
 import os
-from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
 import torch
 
 from layerdiff.kernels.tensors import DTYPE_CODES
+from layerdiff_core.interrupts import ignoring
 
 if TYPE_CHECKING:
     from layerdiff.kernels import _native as extension
@@ -39,7 +39,7 @@ def configure(*, dlpack: bool = True, threads: bool = True) -> None:
 
 def _parallel_for_address() -> int:
     """The entry to torch's thread pool in its stable C interface, or 0 before torch 2.10."""
-    with suppress(OSError, AttributeError):
+    with ignoring(OSError, AttributeError):
         function = ctypes.CDLL(torch._C.__file__).torch_parallel_for
         return ctypes.cast(function, ctypes.c_void_p).value or 0
     return 0

@@ -1,7 +1,7 @@
 """Work that is ordered on an accelerator's stream, and its one copy back to the host."""
 
 import ctypes
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from layerdiff_core.interrupts import ignoring
 
 _CAPTURE_MODE_RELAXED = 2
 
@@ -65,6 +67,6 @@ def stay_out_of_graph_capture() -> None:
 
 @cache
 def _cuda_driver() -> ctypes.CDLL | None:
-    with suppress(OSError):
+    with ignoring(OSError):
         return ctypes.CDLL("libcuda.so.1")
     return None

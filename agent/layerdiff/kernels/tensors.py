@@ -1,29 +1,42 @@
 """Gets from whatever a model passes around to a plain matrix, unseen by the host's torch modes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
+from layerdiff_core.interrupts import pass_on_interrupt
+
 _PIECE_ELEMENTS = 1 << 22
+
+_Given = ParamSpec("_Given")
+_Result = TypeVar("_Result")
 
 
 class UnreadableTensor(TypeError):
     """The tensor has no values that can be read as rows."""
 
 
-@contextmanager
-def isolated() -> Iterator[None]:
-    """Run torch operators without autograd, autocast, a default device or any dispatch mode."""
-    guards = torch._C
-    with (
-        torch.inference_mode(),
-        guards.DisableTorchFunction(),
-        guards._DisableTorchDispatch(),
-        guards._DisableAutocast(),
-    ):
-        yield
+def isolated(function: Callable[_Given, _Result]) -> Callable[_Given, _Result]:
+    """Its torch operators run without autograd, autocast, a default device or any dispatch mode.
+
+    A context manager written in Python could be interrupted with these guards still on.
+    """
+    guards: Any = torch._C
+
+    @wraps(function)
+    def call(*args: _Given.args, **kwargs: _Given.kwargs) -> _Result:
+        with (
+            guards._InferenceMode(True),
+            guards.DisableTorchFunction(),
+            guards._DisableTorchDispatch(),
+            guards._DisableAutocast(),
+        ):
+            return function(*args, **kwargs)
+
+    return call
 
 
 def plain(tensor: Tensor) -> Tensor:
@@ -63,7 +76,8 @@ def is_simple(tensor: Tensor) -> bool:
             # An empty, meta or freed tensor has its offset for an address. Real ones lie higher.
             and ((address := tensor.data_ptr()) > 1 << 40 or address > 8 * tensor.storage_offset())
         )
-    except RuntimeError:
+    except RuntimeError as error:
+        pass_on_interrupt(error)
         return False
 
 
@@ -86,7 +100,10 @@ def _has_memory(tensor: Tensor) -> bool:
     try:
         storage = tensor.untyped_storage()
         return storage.nbytes() > 0 and storage.data_ptr() != 0
-    except RuntimeError:  # inside vmap or functionalize; lazy devices have no address either
+    except (
+        RuntimeError
+    ) as error:  # inside vmap or functionalize; lazy devices have no address either
+        pass_on_interrupt(error)
         return tensor.device.type in ("xla", "lazy")
 
 

@@ -35,28 +35,26 @@ class TorchSummarizer:
         self._copied_elements = 0
         self._download: Download | None = None
 
+    @isolated
     def add(self, tensor: Tensor, width: int, start: int, stop: int, first: int) -> None:
         elements = tensor.numel()
         if 4 * elements >= _PIECE_ELEMENTS:
-            with isolated():
-                self._rows.parts += self._reduce(
-                    torch_ops.summarize, tensor.view(-1, width)[:, start:stop]
-                )
+            self._rows.parts += self._reduce(
+                torch_ops.summarize, tensor.view(-1, width)[:, start:stop]
+            )
             self._rows.places.append((first, elements // width))
             return
-        with isolated():
-            copy = tensor.view(-1).clone()
+        copy = tensor.view(-1).clone()
         copies = self._copies[tensor.dtype, width, start, stop]
         copies.parts.append(copy)
         copies.places.append((first, elements // width))
         self._copied_elements += elements
         if self._copied_elements >= 2 * _PIECE_ELEMENTS:
-            with isolated():
-                self._reduce_copies()
+            self._reduce_copies()
 
+    @isolated
     def add_logits(self, tensor: Tensor, width: int, first: int) -> None:
-        with isolated():
-            self._top.parts += self._reduce(torch_ops.summarize_logits, tensor.view(-1, width))
+        self._top.parts += self._reduce(torch_ops.summarize_logits, tensor.view(-1, width))
         self._top.places.append((first, tensor.numel() // width))
 
     def seal(self) -> None:

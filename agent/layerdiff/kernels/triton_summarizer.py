@@ -10,6 +10,7 @@ from layerdiff.kernels.tensors import isolated
 from layerdiff.kernels.torch_ops import ROW_WORDS
 from layerdiff.kernels.torch_summarizer import Section, TorchSummarizer
 from layerdiff.kernels.triton_trial import KERNELS, FusedKernel
+from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.rows import Rows
 
 # The others are rare among activations, and each dtype costs a compilation.
@@ -35,8 +36,7 @@ class TritonSummarizer(TorchSummarizer):
         if self._used + count > self._capacity:
             self._start_buffer(max(count, _BUFFER_ROWS))
         if tensor.dtype is torch.bool:
-            with isolated():
-                tensor = tensor.view(torch.uint8)
+            tensor = isolated(tensor.view)(torch.uint8)
         arguments = (tensor, self._fused.parts[-1], self._used, width, start, stop)
         try:
             if self._stream is None or torch.cuda.current_device() == self._device.index:
@@ -45,6 +45,7 @@ class TritonSummarizer(TorchSummarizer):
                 with on_stream(self._stream):  # Triton launches on the current device
                     kernel.launch(*arguments)
         except Exception as error:
+            pass_on_interrupt(error)
             kernel.give_up(f"{type(error).__name__}: {error}")
             super().add(tensor, width, start, stop, first)
             return
@@ -67,10 +68,10 @@ class TritonSummarizer(TorchSummarizer):
             kernel = KERNELS[self._device, dtype] = FusedKernel(self._device, dtype, self._stream)
         return kernel
 
+    @isolated
     def _start_buffer(self, capacity: int) -> None:
-        with isolated():
-            buffer = torch.empty(capacity * ROW_WORDS, dtype=torch.int32, device=self._device)
-            self._trim_buffer()
+        buffer = torch.empty(capacity * ROW_WORDS, dtype=torch.int32, device=self._device)
+        self._trim_buffer()
         self._fused.parts.append(buffer)
         self._used, self._capacity = 0, capacity
 

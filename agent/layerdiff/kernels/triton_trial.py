@@ -13,6 +13,7 @@ from torch import Tensor
 from layerdiff.kernels import torch_ops
 from layerdiff.kernels.streams import Download, on_stream
 from layerdiff.kernels.tensors import isolated
+from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.notices import warn_once
 from layerdiff_core.rows import ROW, Rows
 
@@ -22,14 +23,16 @@ _PROBE_ROWS, _PROBE_WIDTH, _PROBE_START = 4, 2503, 3
 class FusedKernel:
     """The kernel for one dtype on one device."""
 
+    @isolated
     def __init__(self, device: torch.device, dtype: torch.dtype, stream: Any) -> None:
         self.trusted = False
         self._name = f"{str(dtype).removeprefix('torch.')} on {device}"
         self._trial: Download | None = None
         try:
-            with isolated(), on_stream(stream):
+            with on_stream(stream):
                 self._trial = Download(self._run_both(_probe(device, dtype)), stream)
         except Exception as error:  # Triton needs a compiler, a driver and a cache folder
+            pass_on_interrupt(error)
             self.give_up(f"{type(error).__name__}: {str(error)[-300:]}")
 
     def launch(

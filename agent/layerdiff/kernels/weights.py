@@ -15,12 +15,12 @@ from layerdiff_core.rows import BUCKETS, ROW, Rows
 _PIECE = BUCKETS << 15
 
 
+@isolated
 def fingerprint(tensor: Tensor) -> Fingerprint:
     """Summarize a weight or buffer. This waits for the device."""
-    with isolated():
-        pieces = _summarize_pieces(plain(tensor))
-        held = getattr(tensor, "_local_tensor", tensor)  # a DTensor's shape is of all its shards
-        dtype, shape = str(held.dtype).removeprefix("torch."), list(held.shape)
+    pieces = _summarize_pieces(plain(tensor))
+    held = getattr(tensor, "_local_tensor", tensor)  # a DTensor's shape is of all its shards
+    dtype, shape = str(held.dtype).removeprefix("torch."), list(held.shape)
     return Fingerprint(
         dtype=dtype,
         shape=shape,

@@ -122,6 +122,10 @@ class Outbox:
             count = whole[: 8 + int.from_bytes(whole[:8], "little")].count(b'"data_offsets"')
             self._lose(Loss(reason="whole tensors were too large for a frame", whole_tensors=count))
             self._emit(Parcel([dataclasses.replace(parcel.passes[0], whole=b"")], []))
+        elif parcel.passes and (calls := len(parcel.passes[0].layout.calls)) > limits.LAYOUT_CALLS:
+            reason = f"a pass made more calls than the limit of {limits.LAYOUT_CALLS:,}"
+            fix = f"It made {calls:,}. Choose fewer modules with LAYERDIFF_INCLUDE or _EXCLUDE."
+            self._lose(Loss(reason=reason, passes=1), fix)
         else:
             what = "a pass" if parcel.passes else f"a {parcel.events[0].kind} event"
             reason = f"{what} could not be written as a frame: too large, or not valid text"

@@ -14,6 +14,7 @@ from layerdiff.capture.state import context as contexts
 from layerdiff.capture.state import control
 from layerdiff.capture.state.threads import clock, thread
 from layerdiff.capture.stream import writer
+from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.notices import warn_once
 
 
@@ -64,11 +65,17 @@ def open_call(
     full = control.current().full
     info = named_info(name, cls, kind, whole or (full is not None and full.matches(name, cls)))
     tags = contexts.current.get()
-    tape.enter(info, args, kwargs or {}, contexts.merged(tags, context) if context else tags)
+    running = False
     try:
+        tape.enter(info, args, kwargs or {}, contexts.merged(tags, context) if context else tags)
+        running = True
         yield call
-    finally:
+        running = False
         tape.exit(call.output)
+    except BaseException:
+        tape.unwind(running)
+        raise
+    finally:
         if recording is not None:
             _close(recording)
 
@@ -90,11 +97,12 @@ def record_call(
 
 
 def _close(recording: Recording) -> None:
-    thread.busy = True
     try:
+        thread.busy = True
         recording.close()
-    except Exception as error:
+        thread.busy = False  # not in a `finally`, whose own line can be interrupted
+    except BaseException as error:
+        thread.busy = False
+        pass_on_interrupt(error)
         warn_once("close", f"A value is not recorded: {error!r}.")
         writer.count_loss("an error in the agent", tensors=1)
-    finally:
-        thread.busy = False

@@ -51,12 +51,17 @@ def _call_impl(self: Module, /, *args: Any, **kwargs: Any) -> Any:
     info = tape.infos.get(id(self)) or passes.info_of(tape, self)
     if not info.recorded:
         return _original(self, *args, **kwargs)
-    tape.enter(info, args, kwargs)
-    output = None
+    # This is `Tape.around`, written out: one more frame for each call would show in a decode step.
+    running = False
     try:
+        tape.enter(info, args, kwargs)
+        running = True
         output = _original(self, *args, **kwargs)
-    finally:
+        running = False
         tape.exit(output)
+    except BaseException:
+        tape.unwind(running)
+        raise
     return output
 
 
@@ -67,13 +72,7 @@ def _between_graphs(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any
         call, tape = partial(_with_dynamo, callback, module), thread.tape
         if not tape or not (info := passes.info_of(tape, module)).recorded:
             return passes.run_pass(module, call, args, kwargs)
-        tape.enter(info, args, kwargs)
-        output = None
-        try:
-            output = call(*args, **kwargs)
-        finally:
-            tape.exit(output)
-        return output
+        return tape.around(info, call, args, kwargs)
     finally:
         _frames.set_eval_frame(callback)
 

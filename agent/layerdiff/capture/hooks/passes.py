@@ -20,6 +20,7 @@ from layerdiff.capture.state.threads import clock, thread
 from layerdiff.capture.stream import writer
 from layerdiff.capture.stream.unseen import report_scripted
 from layerdiff.capture.trace.tape import Tape
+from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.notices import warn_once
 
 
@@ -42,15 +43,23 @@ def run_pass(
     module: Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Call `function` as a pass of the module's model, or plainly if a pass is running."""
-    opened = begin(module, args, kwargs) if thread.tape is None else None
-    if opened is None:
+    if thread.tape is not None:
         return function(*args, **kwargs)
+    running = None
+    # One flat `try`: in some Pythons, the line of an inner one is outside the outer's handler.
     try:
+        running = begin(module, args, kwargs)
         output = function(*args, **kwargs)
+        opened, running = running, None
+        if opened is not None:
+            end(opened, output)
     except BaseException as error:
-        end(opened, None, error)
+        try:
+            if running is not None:
+                end(running, None, error)
+        finally:
+            thread.tape, thread.busy = None, False  # it may have interrupted `begin` or `end`
         raise
-    end(opened, output)
     return output
 
 
@@ -62,14 +71,11 @@ def begin(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Open
     try:
         opened = _begin(module, args, kwargs)
     except Exception as error:
+        pass_on_interrupt(error)
         warn_once("begin", f"A pass of {type(module).__name__} is not recorded: {error!r}.")
         writer.count_loss("an error in the agent", passes=1)
         opened, thread.tape = OpenPass(), False
-    except BaseException:
-        thread.tape = None
-        raise
-    finally:
-        thread.busy = False
+    thread.busy = False
     if opened is None:
         thread.tape = None
     return opened
@@ -79,7 +85,7 @@ def end(opened: OpenPass, output: Any, error: BaseException | None = None) -> No
     try:
         if opened.recording is not None:
             tape = opened.recording.tape
-            while tape.stack:
+            while tape.stack and not tape.interrupted:
                 tape.exit(output if len(tape.stack) == 1 else None)
         thread.tape, thread.busy = False, True
         if opened.feed is not None:
@@ -89,10 +95,10 @@ def end(opened: OpenPass, output: Any, error: BaseException | None = None) -> No
         elif opened.feed is not None:
             writer.current().follow(opened.feed)
     except Exception as failure:
+        pass_on_interrupt(failure)
         warn_once("end", f"A pass is not recorded: {failure!r}.")
         writer.count_loss("an error in the agent", passes=1)
-    finally:
-        thread.tape, thread.busy = None, False
+    thread.tape, thread.busy = None, False
 
 
 def info_of(tape: Tape, module: Module) -> ModuleInfo:
@@ -100,6 +106,7 @@ def info_of(tape: Tape, module: Module) -> ModuleInfo:
     try:
         return UNRECORDED if tape.model is None else tape.model.info(module)
     except Exception as error:
+        pass_on_interrupt(error)
         warn_once("survey", f"{type(module).__name__} is not recorded: {error!r}.")
         return UNRECORDED
 
@@ -168,6 +175,7 @@ def _feed(
         try:
             return model.adapter.feed(model, module, args, kwargs)
         except Exception as error:
+            pass_on_interrupt(error)
             name = model.adapter.name
             warn_once(
                 name,

@@ -61,6 +61,10 @@ class Recording:
             self.tape.model, self.tape.infos = origin.model, origin.model.infos.by_id
 
     def close(self, error: BaseException | None = None) -> None:
+        if self.tape.interrupted:
+            self.writer.abandon(self._pending)
+            del self.tape
+            return
         self.tape.seal()
         if error is not None:
             self._pending.context = self._pending.context | {"raised": type(error).__name__}

@@ -106,14 +106,12 @@ adapters: list[Adapter] = []
 class HostCopy:
     """A small tensor's values as they are now, copied without waiting for the device."""
 
+    @isolated
     def __init__(self, tensor: torch.Tensor) -> None:
         self._is_cpu = tensor.is_cpu
-        with isolated():
-            values = plain(tensor)
-            copy = values.to(
-                torch.float32 if values.is_floating_point() else values.dtype, copy=True
-            )
-            self._download = Download(copy, current_stream(copy.device))
+        values = plain(tensor)
+        copy = values.to(torch.float32 if values.is_floating_point() else values.dtype, copy=True)
+        self._download = Download(copy, current_stream(copy.device))
 
     def peek(self) -> Any:
         """The values as Python numbers if they need no wait, else None."""

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 
 from torch.nn import Embedding, Module
 
+from layerdiff.capture.model.inspection import config_of, peek, transformers_method
 from layerdiff.capture.model.module_info import ANY_WIDTH
+from layerdiff_core.interrupts import ignoring
 
 ROUTER_WIDTH = 512
 
@@ -25,7 +27,7 @@ def head_sizes(modules: Iterable[Module]) -> frozenset[int]:
 
 
 def encoder_and_decoder(root: Module) -> tuple[Module, Module] | None:
-    if not getattr(getattr(root, "config", None), "is_encoder_decoder", False):
+    if not peek(config_of(root), "is_encoder_decoder"):
         return None
     for module in root.modules():
         encoder, decoder = module._modules.get("encoder"), module._modules.get("decoder")
@@ -38,16 +40,17 @@ def logits_sources(root: Module, paths: dict[Module, str]) -> list[tuple[Module,
     """The modules whose main output may be logits, best first, with the width that shows it."""
     sizes = [m.num_embeddings for m in paths if isinstance(m, Embedding)]
     vocabulary = max(sizes, default=0)
-    found = [(m, ANY_WIDTH) for m in paths if type(m).__name__.endswith("LogitsProcessor")]
-    try:
-        head = getattr(root, "get_output_embeddings", lambda: None)()
-    except (AttributeError, NotImplementedError):
-        head = None
+    # A wrapper comes before the processor that it holds, which it may never call, as under LoRA.
+    found = [(m, ANY_WIDTH) for m in paths if "LogitsProcessor" in type(m).__name__]
+    head = None
+    if get_head := transformers_method(root, "get_output_embeddings"):
+        with ignoring(AttributeError, NotImplementedError):
+            head = get_head()
     if isinstance(head, Module) and head in paths and not isinstance(head, Embedding):
         found.append((head, ANY_WIDTH))
     found += [(m, ANY_WIDTH) for m, path in paths.items() if path.split(".")[-1] == "lm_head"]
-    if vocabulary and not found and not hasattr(root, "config"):
-        projections = [m for m in paths if getattr(m, "out_features", None) == vocabulary]
+    if vocabulary and not found and config_of(root) is None:
+        projections = [m for m in paths if peek(m, "out_features") == vocabulary]
         found += [(module, vocabulary) for module in projections[-1:]]
     # With tied weights the root may project by itself.
     return [*found, (root, vocabulary)] if vocabulary else found

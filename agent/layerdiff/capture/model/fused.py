@@ -8,6 +8,9 @@ from collections.abc import Iterator
 
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
+
+from layerdiff.capture.model.inspection import peek
 
 QKV = re.compile(r"qkv|query_key_value|c_attn|in_proj", re.IGNORECASE)
 GATED = re.compile(r"gate_?up|up_?gate|w1_?[23]", re.IGNORECASE)
@@ -40,7 +43,7 @@ def _candidates(name: str, module: Module, parent: Module, width: int) -> Iterat
         if last:
             yield last[1], last[1]
         return
-    for holder in (module, parent, getattr(parent, "config", None)):
+    for holder in (module, parent, peek(parent, "config")):
         q, kv = _number(holder, ("q_size", "q_dim")), _number(holder, ("kv_size", "kv_dim"))
         yield q, kv, kv
         heads, kv_heads = _number(holder, HEADS), _number(holder, KV_HEADS)
@@ -54,8 +57,8 @@ def _candidates(name: str, module: Module, parent: Module, width: int) -> Iterat
 
 def matrix_shape(module: Module) -> tuple[int, int] | None:
     """The outputs and inputs of a projection with one weight matrix."""
-    weight = getattr(module, "weight", None)
-    if isinstance(weight, Tensor) and weight.dim() == 2:
+    weight = peek(module, "weight")
+    if isinstance(weight, Tensor) and not is_lazy(weight) and weight.dim() == 2:
         return weight.shape[0], weight.shape[1]
     return None
 
@@ -71,5 +74,5 @@ def _listed_sizes(module: Module) -> Iterator[tuple[int, ...]]:
 
 
 def _number(holder: object, names: tuple[str, ...]) -> int:
-    values = (getattr(holder, name, None) for name in names)
+    values = (peek(holder, name) for name in names)
     return next((value for value in values if type(value) is int), 0)

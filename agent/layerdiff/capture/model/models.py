@@ -1,16 +1,22 @@
 """The root models of this process, and which of their modules are recorded."""
 
-import gc
-import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from torch.nn import Module
 
 from layerdiff.capture.model import anatomy, parallel
+from layerdiff.capture.model.inspection import (
+    attributes_of,
+    calling_frames,
+    config_of,
+    locals_of,
+    peek,
+    uncompiled,
+)
 from layerdiff.capture.model.module_info import (
     UNRECORDED,
     ModuleInfo,
@@ -21,11 +27,15 @@ from layerdiff.capture.model.module_info import (
 )
 from layerdiff.capture.state import control
 from layerdiff.capture.state.weak import ByIdentity
-from layerdiff_core.notices import warn_once
+from layerdiff_core.interrupts import pass_on_interrupt
+from layerdiff_core.notices import closest, warn_once
 from layerdiff_core.rules import Rules
 
 if TYPE_CHECKING:
     from layerdiff.capture.model.adapter import Adapter
+
+
+_NEAREST_FRAMES = 24
 
 
 class Attachment(NamedTuple):
@@ -88,6 +98,7 @@ class Model:
             try:
                 callback(self.root)
             except Exception as error:
+                pass_on_interrupt(error)
                 warn_once("on_model", f"Could not prepare {type(self.root).__name__}: {error!r}.")
 
     def info(self, module: Module) -> ModuleInfo:
@@ -106,10 +117,10 @@ class Model:
     def survey(self) -> None:
         """Find the modules, and apply the rules now in force."""
         root = self.root
-        self.choice = control.current()
+        choice = control.current()
         paths = {module: uncompiled_path(path) for path, module in root.named_modules()}
         parents = {child: module for module in paths for child in module.children()}
-        infos = {m: self._info(m, path, parents.get(m)) for m, path in paths.items()}
+        infos = {m: self._info(m, path, parents.get(m), choice) for m, path in paths.items()}
         for module in paths:
             if attachment := attachments.get(module):
                 _apply(attachment, module, infos)
@@ -126,6 +137,7 @@ class Model:
                 ModuleInfo
             ]()  # a running tape holds it, so it is never replaced
         for module, info in infos.items():
+            info.settle()
             self.infos.set(module, info)
             owner = owners.get(module)
             if owner is None or not owner.is_alive or owner.root in paths or module is root:
@@ -133,14 +145,21 @@ class Model:
         if not any(info.recorded for info in infos.values()):
             cls = type(root).__name__
             warn_once(cls, f"LAYERDIFF_INCLUDE and LAYERDIFF_EXCLUDE leave no module of {cls}.")
+        elif self.has_state:
+            _warn_of_idle_rules(choice.include, "LAYERDIFF_INCLUDE", paths)
+            if attachment := attachments.get(root):
+                _warn_of_idle_rules(attachment.include, "attach(include=...)", paths)
+        self.choice = choice  # last, so that an interrupted survey is made again
 
-    def _info(self, module: Module, path: str, parent: Module | None) -> ModuleInfo:
-        cls, choice = type(module).__name__, self.choice
+    def _info(
+        self, module: Module, path: str, parent: Module | None, choice: control.Choice
+    ) -> ModuleInfo:
+        cls = type(module).__name__
         return ModuleInfo(
             storable(path),
             storable(cls),
             recorded=is_chosen(path, cls, choice.include, choice.exclude)
-            and not hasattr(module, "_orig_mod")
+            and uncompiled(module) is module
             and self.adapter.records(module),
             slots=positional_slots(parameter_names(module)),
             pairwise=anatomy.is_pairwise(path),
@@ -155,6 +174,15 @@ def is_chosen(path: str, cls: str, include: Rules | None, exclude: Rules | None)
     return wanted and not (exclude is not None and exclude.matches(path, cls))
 
 
+def _warn_of_idle_rules(rules: Rules | None, setting: str, paths: dict[Module, str]) -> None:
+    modules = [(path, type(module).__name__) for module, path in paths.items()]
+    for rule in rules.unmatched(modules) if rules else ():
+        names = {name for path, cls in modules for name in (path.rpartition(".")[2], cls)}
+        guess = closest(rule.rpartition(".")[2].rpartition(":")[2], names)
+        message = f"{setting}: {rule!r} matches no module of {modules[0][1]}."
+        warn_once(message, message + (f" Closest: {guess}." if guess else ""))
+
+
 def known_owner(module: Module) -> Model | None:
     model = owners.get(module)
     return model if model is not None and model.is_alive else None
@@ -162,29 +190,28 @@ def known_owner(module: Module) -> Model | None:
 
 def outermost_owner(module: Module) -> Module:
     """The model whose method, such as `generate`, is calling this part of it."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        # Reading f_locals keeps its values alive, so only methods are asked.
+    for frame in calling_frames():
         if frame.f_code.co_argcount and frame.f_code.co_varnames[0] == "self":
-            caller = frame.f_locals.get("self")
-            if isinstance(caller, Module) and any(part is module for part in _parts(caller)):
-                module = caller
-        frame = frame.f_back
-    if type(module).__name__.endswith(("Stack", "Encoder")) and hasattr(module, "config"):
+            caller = locals_of(frame).get("self")
+            if _holds(caller, module):
+                module = cast(Module, caller)
+    if config_of(module) is not None:
         module = _encoder_decoder_around(module)
-    return getattr(module, "_orig_mod", module)
+    return uncompiled(module)
 
 
 def _encoder_decoder_around(encoder: Module) -> Module:
-    """A hand-written decoding loop calls the encoder first. Modules do not know their parents."""
-    found = [
-        model
-        for model in gc.get_objects()
-        if issubclass(type(model), Module)
-        and getattr(vars(model).get("config"), "is_encoder_decoder", False)
-        and any(part is encoder for part in _parts(model))
-    ]
-    return max(found, key=lambda model: len(_parts(model)), default=encoder)
+    """A hand-written decoding loop calls the encoder first, and has the model in a variable."""
+    found = []
+    for frame in islice(calling_frames(), _NEAREST_FRAMES):
+        variables = locals_of(frame)
+        attributes = attributes_of(variables.get("self"))
+        found += [
+            model
+            for model in (*variables.values(), *attributes.values(), *frame.f_globals.values())
+            if _holds(model, encoder) and peek(peek(model, "config"), "is_encoder_decoder") is True
+        ]
+    return max(found, key=lambda model: len(list(model.modules())), default=encoder)
 
 
 def start_numbering_again() -> None:
@@ -193,8 +220,9 @@ def start_numbering_again() -> None:
         model.forget_name()
 
 
-def _parts(module: Module) -> list[Module]:
-    return list(module.modules()) if "_modules" in vars(module) else []
+def _holds(model: object, module: Module) -> bool:
+    is_built = issubclass(type(model), Module) and "_modules" in vars(model)
+    return is_built and any(part is module for part in cast(Module, model).modules())
 
 
 def _apply(attachment: Attachment, top: Module, infos: dict[Module, ModuleInfo]) -> None:

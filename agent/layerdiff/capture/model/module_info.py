@@ -2,12 +2,13 @@
 
 import inspect
 import re
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Literal
 
 from layerdiff.capture.model.parallel import Sharding
 from layerdiff_core import limits
+from layerdiff_core.interrupts import pass_on_interrupt
 
 Kind = Literal["module", "operator", "dump", "backward"]
 
@@ -36,11 +37,15 @@ class ModuleInfo:
     pairwise: bool = False  # its rows are for pairs of positions, whatever their shape
     whole: bool = False
     sharding: Sharding | None = None
+    is_plain: bool = field(init=False)  # its tensors need no more than a summary
 
-    @cached_property
-    def is_plain(self) -> bool:
+    def __post_init__(self) -> None:
+        self.settle()
+
+    def settle(self) -> None:
+        """Call it after changing a field."""
         special = self.logits_width or self.router or self.whole or self.sharding
-        return not special and self.kind != "dump"
+        self.is_plain = not special and self.kind != "dump"
 
 
 UNRECORDED = ModuleInfo("", "", recorded=False)
@@ -71,7 +76,8 @@ def parameter_names(module: object) -> tuple[str, ...]:
 def _parameter_names(cls: Any) -> tuple[str, ...]:
     try:
         parameters = list(inspect.signature(cls.forward).parameters.values())[1:]
-    except (AttributeError, TypeError, ValueError):
+    except (AttributeError, TypeError, ValueError) as error:
+        pass_on_interrupt(error)
         return ()
     return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
 

@@ -8,6 +8,7 @@ import torch
 from torch.nn import Module
 
 from layerdiff.capture.model.fused import fused_widths, matrix_shape
+from layerdiff.capture.model.inspection import peek
 from layerdiff_core.records import Segment
 
 Placement = Literal["", "replica", "shard", "partial"]
@@ -52,10 +53,11 @@ def unwrap(tensor: Any) -> tuple[torch.Tensor, Sharding | None]:
 
 def sharding(module: Module, name: str, parent: Module | None) -> Sharding | None:
     """How a module's main output is split, if the module says. Asked once for each module."""
-    if hasattr(module, "output_partition_sizes") and hasattr(module, "tp_size"):
+    if peek(module, "output_partition_sizes") and (
+        peek(module, "tp_size") or peek(module, "tp_group")
+    ):
         return _of_engine_projection(module)
-    shape = matrix_shape(module)
-    if parent is None or shape is None or rank_and_world_size()[1] == 1:
+    if parent is None or rank_and_world_size()[1] == 1 or (shape := matrix_shape(module)) is None:
         return None
     widths = fused_widths(name, module, parent, shape[0])
     return Sharding("", tuple(map(Segment, widths))) if widths else None
@@ -83,23 +85,25 @@ def _of_dtensor(tensor: Any) -> Sharding | None:
     return Sharding(stripe=Stripe(shape, dimension, start))
 
 
-def _of_engine_projection(module: Any) -> Sharding | None:
+def _of_engine_projection(module: Module) -> Sharding | None:
     """vLLM's and SGLang's parallel linear layers."""
-    ranks = module.tp_size
+    group = peek(module, "tp_group")
+    ranks = peek(module, "tp_size") or peek(group, "world_size", 1)
+    rank = peek(module, "tp_rank", peek(group, "rank_in_group", 0))
     if ranks == 1:
         return None
-    if hasattr(module, "reduce_results"):
+    if (reduces := peek(module, "reduce_results")) is not None:
         # The caller can put the sum off, so only a module that never makes it is certain.
-        return None if module.reduce_results else Sharding("partial")
-    if getattr(module, "gather_output", True):
+        return None if reduces else Sharding("partial")
+    if peek(module, "gather_output", True):
         return None
-    widths = list(module.output_partition_sizes)
+    widths = list(peek(module, "output_partition_sizes"))
     # With fewer key heads than ranks, neighbouring ranks hold the same one.
     copies = [1] * len(widths)
-    copies[1:3] = [getattr(module, "num_kv_head_replicas", 1)] * len(copies[1:3])
+    copies[1:3] = [peek(module, "num_kv_head_replicas", 1)] * len(copies[1:3])
     wholes = [width * ranks // count for width, count in zip(widths, copies, strict=True)]
     segments = [
-        Segment(width, start + module.tp_rank // count * width)
+        Segment(width, start + rank // count * width)
         for width, count, start in zip(widths, copies, accumulate([0, *wholes]), strict=False)
     ]
     return Sharding("shard", tuple(segments))

@@ -8,6 +8,7 @@ from hashlib import blake2b
 from typing import TYPE_CHECKING
 
 from layerdiff_core import limits, settings
+from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.notices import warn_once
 
 if TYPE_CHECKING:
@@ -35,11 +36,18 @@ def run_info() -> "RunInfo":
     project, name = _name("PROJECT") or "default", _name("RUN")
     run_id = _digest(join(), project, name)
     tags = (_printable(tag) for tag in (settings.given("TAGS") or "").split(","))
+    distinct = tuple(dict.fromkeys(filter(None, tags)))
+    if left := distinct[limits.TAGS :]:
+        warn_once(
+            "TAGS",
+            f"LAYERDIFF_TAGS holds at most {limits.TAGS} tags, so the {len(left)} from "
+            f"{left[0]!r} on are left out.",
+        )
     return RunInfo(
         id=run_id,
         name=name or f"run-{run_id[:8]}",
         project=project,
-        tags=tuple(dict.fromkeys(filter(None, tags)))[: limits.TAGS],
+        tags=distinct[: limits.TAGS],
         started_at=time.time(),
     )
 
@@ -63,7 +71,8 @@ def _process_identity(pid: int) -> str:
         ):
             started = stat.read().rpartition(b")")[2].split()[19]
             return _digest(boot.read(), os.uname().nodename, pid, started)
-    except (OSError, IndexError):
+    except (OSError, IndexError) as error:
+        pass_on_interrupt(error)
         return os.urandom(16).hex()
 
 

@@ -1,6 +1,5 @@
 """The state that all of the agent shares. Importing it needs neither torch nor NumPy."""
 
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,16 +25,14 @@ class StepClock:
         self.reset()
 
     def reset(self) -> None:
-        self.lock = threading.Lock()
         self.step = 0
         self._begun = False
         self._has_pass = False
 
     def advance(self) -> None:
         """Begin a step. Before anything has happened, that is step 0."""
-        with self.lock:
-            self.step += self._begun
-            self._begun, self._has_pass = True, False
+        self.step += self._begun
+        self._begun, self._has_pass = True, False
 
     def use(self) -> int:
         """The step of something that happens now."""
@@ -44,10 +41,10 @@ class StepClock:
 
     def begin_pass(self) -> int:
         """A model's pass begins a step, unless the user just began one for it."""
-        with self.lock:
-            self.step += self._has_pass and switches.passes_count_steps()
-            self._begun = self._has_pass = True
-            return self.step
+        counts = switches.passes_count_steps()
+        self.step = step = self.step + (self._has_pass and counts)
+        self._begun = self._has_pass = True
+        return step
 
 
 thread = ThreadState()
@@ -63,11 +60,3 @@ def using_tape(tape: "Tape | Literal[False] | None", busy: bool = False) -> Iter
         yield
     finally:
         thread.tape, thread.busy = outer
-
-
-def _after_fork() -> None:
-    clock.lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -1,6 +1,7 @@
 """A table keyed by identity that keeps none of its keys alive."""
 
 import weakref
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 _Value = TypeVar("_Value")
@@ -11,21 +12,22 @@ class ByIdentity(Generic[_Value]):
 
     def __init__(self) -> None:
         self.by_id: dict[int, _Value] = {}
-        self._references: dict[int, weakref.ref[Any]] = {}
+        self._references: dict[int, list[weakref.ref[Any]]] = {}
 
     def get(self, key: object) -> _Value | None:
         return self.by_id.get(id(key))
 
     def set(self, key: object, value: _Value) -> None:
-        number, values, references = id(key), self.by_id, self._references
-
-        def forget(_: object) -> None:
-            values.pop(number, None)
-            references.pop(number, None)
-
-        if number not in references:
-            references[number] = weakref.ref(key, forget)
-        values[number] = value
+        number = id(key)
+        if number not in self._references:
+            # The callbacks run no Python code: a deadline that fired inside one would be lost.
+            tables: tuple[dict[int, Any], ...] = (self.by_id, self._references)
+            self._references[number] = [weakref.ref(key, partial(t.pop, number)) for t in tables]
+        self.by_id[number] = value
 
     def pop(self, key: object) -> None:
         self.by_id.pop(id(key), None)
+
+    def alive_keys(self) -> list[Any]:
+        alive = (self._references.get(number, ()) for number in list(self.by_id))
+        return [key for references in alive if references and (key := references[0]()) is not None]

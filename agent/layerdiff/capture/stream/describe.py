@@ -14,9 +14,17 @@ from torch import Tensor
 from torch.nn import Module
 
 import layerdiff_core
+from layerdiff.capture.model.inspection import (
+    attributes_of,
+    config_of,
+    peek,
+    transformers_method,
+    uncompiled,
+)
 from layerdiff.capture.model.module_info import storable, uncompiled_path
 from layerdiff.kernels import UnreadableTensor, fingerprint
 from layerdiff_core.events import Environment, Fingerprint, ModelDescription
+from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.records import ContextValue
 
 _PACKAGES = ("transformers", "vllm", "sglang", "triton", "flash_attn", "flashinfer", "numpy")
@@ -55,14 +63,18 @@ def environment(root: Module | None) -> Environment:
         "torch": str(torch.__version__),
     }
     for name in _PACKAGES:
-        if version := vars(sys.modules.get(name, sys)).get("__version__"):
+        if version := attributes_of(sys.modules.get(name)).get("__version__"):
             values[name] = str(version)
     values |= {name: os.environ[name] for name in _VARIABLES if name in os.environ}
     values |= {key: v for key in ("cuda", "hip") if (v := getattr(torch.version, key, None))}
     for key, read in _FLAGS.items():
         try:
             values[key] = read()
-        except (AttributeError, RuntimeError):  # torch refuses after a mix of old and new settings
+        except (
+            AttributeError,
+            RuntimeError,
+        ) as error:  # torch refuses after a mix of old and new settings
+            pass_on_interrupt(error)
             continue
     weights = [] if root is None else list(root.parameters())
     if weights:
@@ -72,23 +84,23 @@ def environment(root: Module | None) -> Environment:
         if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
             values["autocast"] = str(torch.get_autocast_dtype(device.type)).removeprefix("torch.")
     if root is not None:
-        values["training"] = root.training
-        if attention := getattr(getattr(root, "config", None), "_attn_implementation", None):
+        values["training"] = bool(peek(root, "training"))
+        if attention := peek(config_of(root), "_attn_implementation_internal"):
             values["attention"] = str(attention)
     return Environment(values=values)
 
 
 def model_description(root: Module, name: str) -> tuple[ModelDescription, dict[str, Tensor]]:
     """The description, and the weights that it still lacks because reading them would wait."""
-    config = getattr(root, "config", None)
+    config = config_of(root)
     description = ModelDescription(
         root=name,
-        source=_without_password(str(getattr(config, "_name_or_path", ""))),
+        source=_without_password(str(peek(config, "_name_or_path", ""))),
         config=_config(config),
         modules={
             _path(path): storable(type(module).__name__)
             for path, module in root.named_modules()
-            if not hasattr(module, "_orig_mod")
+            if uncompiled(module) is module
         },
     )
     tensors = (
@@ -116,8 +128,9 @@ def _path(path: str) -> str:
 
 
 def _config(config: Any) -> dict[str, Any]:
-    values = config.to_dict() if hasattr(config, "to_dict") else getattr(config, "__dict__", config)
-    plain = _plain(values, 0) if isinstance(values, dict) else {}
+    if to_dict := transformers_method(config, "to_dict"):
+        config = to_dict()
+    plain = _plain(config if isinstance(config, dict) else attributes_of(config), 0)
     return {key: value for key, value in plain.items() if len(json.dumps(value)) <= _LONGEST_VALUE}
 
 

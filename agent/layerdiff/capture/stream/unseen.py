@@ -8,12 +8,11 @@ from layerdiff.capture.stream import writer
 from layerdiff_core.events import Unseen
 from layerdiff_core.notices import notify
 
-_reported: set[str] = set()
-
 
 def report_unseen(reason: str, fix: str) -> None:
-    if reason not in _reported and switches.enabled():
-        _reported.add(reason)
+    """Once in each run."""
+    if switches.enabled() and reason not in (reported := writer.current().unseen):
+        reported.add(reason)
         notify(f"{reason} {fix}")
         writer.emit(Unseen(reason=reason, fix=fix))
 

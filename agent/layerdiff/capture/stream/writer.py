@@ -1,4 +1,7 @@
-"""The queue between the model's threads and the background thread. It drops rather than waits."""
+"""The queue between the model's threads and the background thread. It drops rather than waits.
+
+The model's threads take no lock here, since an exception can interrupt them at any line.
+"""
 
 import atexit
 import multiprocessing.util
@@ -6,7 +9,9 @@ import os
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from queue import Empty, SimpleQueue
 
 from layerdiff.capture.assemble.assembly import PendingPass
 from layerdiff.capture.model import models
@@ -14,12 +19,13 @@ from layerdiff.capture.model.adapter import Feed
 from layerdiff.capture.state import control
 from layerdiff.capture.state.switches import switches
 from layerdiff.capture.state.threads import clock, using_tape
-from layerdiff.capture.stream import describe
+from layerdiff.capture.stream import background, describe
 from layerdiff.capture.stream.stream import Stream
 from layerdiff.capture.trace import whole
 from layerdiff.capture.trace.tape import Chunk
 from layerdiff_core import settings
 from layerdiff_core.events import Event, Loss
+from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.notices import warn_once
 from layerdiff_core.rows import ROW
 
@@ -31,8 +37,9 @@ _TOKEN_BYTES = 64
 _FULL = "the agent's queue was full"
 _IDENTITY = ("RUN", "PROJECT", "DIR", "SERVER", "LAUNCH_ID")
 
-_writer: "Writer | None" = None
-_creating = threading.RLock()
+_DESCRIBE_ATTEMPTS = 3  # a deadline may be shorter than describing takes
+
+_writers: dict[int, "Writer"] = {}  # by process id; `setdefault` settles a race without a lock
 
 
 class Writer:
@@ -41,21 +48,19 @@ class Writer:
         self.identity = _identity()
         self._stream = Stream()
         self.allowance, self.rank = self._stream.allowance, self._stream.rank
+        self.unseen: set[str] = set()  # the reasons that have been reported
         self._limit = settings.size("QUEUE_BYTES")
         self._jobs: deque[tuple[int, Callable[[], object]]] = deque()
         self._size = 0
         self._losses: Counter[tuple[str, str]] = Counter()
-        self._described: set[str] = set()  # roots
+        self._reported_losses: Counter[tuple[str, str]] = Counter()
+        self._attempts: Counter[str] = Counter()  # to describe each root
         self._saw_weights = False
-        self._counting = threading.RLock()  # re-entered where a signal handler or __del__ records
-        self._working = threading.RLock()
-        self._wake = threading.Event()
+        self._working = threading.RLock()  # never taken by a model's thread
+        self._wake: SimpleQueue[None] = SimpleQueue()
         self._closed = False
         self._pid = os.getpid()
-        try:
-            threading.Thread(target=self._work, name="layerdiff-writer", daemon=True).start()
-        except RuntimeError:  # Python is exiting
-            self._closed = True
+        background.start(self._work, "layerdiff-writer")
         # Children of multiprocessing run its finalizers, but not atexit.
         multiprocessing.util.Finalize(None, close, exitpriority=0)
 
@@ -100,60 +105,69 @@ class Writer:
             whole.warn_of_budget()
             self.count_loss(whole.NO_ROOM, whole_tensors=refused)
 
+    def abandon(self, pending: PendingPass) -> None:
+        if pending.feed is not None:
+            self.follow(pending.feed)
+        self.count_loss("the host raised an exception inside the agent", passes=1)
+
     def describe(self, model: models.Model | None) -> bool:
         """Report the environment and the model before it runs. False if that was done before."""
         name = "" if model is None else model.name
-        if name in self._described:
+        if self._attempts[name] >= _DESCRIBE_ATTEMPTS:
             return False
+        self._attempts[name] += 1
         root = None if model is None else model.root
         # Only a model's weights show the devices and dtypes in use.
         has_weights = model is not None and model.has_state
-        is_news = not self._described or (has_weights and not self._saw_weights)
-        self._described |= {"", name}
-        self._saw_weights |= has_weights
         try:
-            if is_news:
-                self._put(
-                    0, partial(self._stream.add_event, describe.environment(root)), reserve=True
-                )
+            if self._attempts[""] < _DESCRIBE_ATTEMPTS or (has_weights and not self._saw_weights):
+                self._put(0, partial(self._stream.add_event, describe.environment(root)))
             if root is not None:
                 description, waiting = describe.model_description(root, name)
-                self._put(0, partial(describe.add_fingerprints, description, waiting), reserve=True)
-                self._put(0, partial(self._stream.add_event, description), reserve=True)
+                self._put(0, partial(describe.add_fingerprints, description, waiting))
+                self._put(0, partial(self._stream.add_event, description))
         except Exception as error:
+            pass_on_interrupt(error)
             warn_once("describe", f"The model's description is not recorded: {error!r}.")
+        self._attempts[""] = self._attempts[name] = _DESCRIBE_ATTEMPTS
+        self._saw_weights |= has_weights
         return True
 
     def count_loss(self, reason: str, **counts: int) -> None:
-        with self._counting:
-            self._losses.update({(reason, what): count for what, count in counts.items()})
+        for what, count in counts.items():
+            self._losses[reason, what] += count
 
     def flush(self, timeout: float) -> None:
-        self._drain()
-        if self._stream.outbox is not None:
-            self._stream.outbox.flush(timeout)
+        def work() -> None:
+            self._drain()
+            if self._stream.outbox is not None:
+                self._stream.outbox.flush(timeout)
+
+        self._off_thread(work)
 
     def close(self) -> None:
-        if self._pid == os.getpid():
-            self._closed = True
-            self._wake.set()
+        def work() -> None:
             with self._working:
                 self._drain()
                 self._guarded(self._stream.close)
 
+        self._closed = True
+        self._wake.put(None)
+        self._off_thread(work)
+
+    def _off_thread(self, work: Callable[[], None]) -> None:
+        # The host's `__del__` can run on the thread that is draining, which cannot wait for itself.
+        if self._pid == os.getpid() and not self._working._is_owned():  # type: ignore[attr-defined]
+            background.run_and_wait(work)
+
     def _put(self, size: int, job: Callable[[], object], reserve: bool = False) -> bool:
         """Any job fits an empty queue. Small jobs that others rest on may use a reserve."""
-        with self._counting:
-            if (
-                size
-                and self._size
-                and self._size + (not reserve) * size > self._limit * (1 + reserve)
-            ):
-                return False
-            self._size += size
-            self._jobs.append((size, job))
-        if self._size > min(_WAKE_BYTES, self._limit // 4):
-            self._wake.set()
+        if size and self._size and self._size + (not reserve) * size > self._limit * (1 + reserve):
+            return False
+        self._jobs.append((size, job))
+        self._size += size
+        if self._size > min(_WAKE_BYTES, self._limit // 4) and self._wake.empty():
+            self._wake.put(None)
         return True
 
     def _absorb(self, pending: PendingPass, chunk: Chunk) -> None:
@@ -168,20 +182,24 @@ class Writer:
 
     def _work(self) -> None:
         while not self._closed:
-            self._wake.wait(_INTERVAL_SECONDS)
-            self._wake.clear()
-            if not self._closed and (self._jobs or self._losses):
+            with suppress(Empty):
+                self._wake.get(timeout=_INTERVAL_SECONDS)
+            if not self._closed and (self._jobs or self._new_losses()):
                 self._drain()
+
+    def _new_losses(self) -> Counter[tuple[str, str]]:
+        return Counter(dict(self._losses)) - self._reported_losses
 
     def _drain(self) -> None:
         with self._working, using_tape(False, busy=True):
             for _ in range(len(self._jobs)):
                 size, job = self._jobs.popleft()
                 self._guarded(job)
-                with self._counting:
-                    self._size -= size
-            with self._counting:
-                losses, self._losses = self._losses, Counter()
+                self._size -= size
+            # Counting without a lock can slip, so it starts afresh from what is queued.
+            self._size = sum(size for size, _ in self._jobs.copy())
+            losses = self._new_losses()
+            self._reported_losses += losses
             for (reason, what), count in losses.items():
                 self._stream.add_event(Loss.model_validate({"reason": reason, what: count}))
             self._guarded(self._stream.write)
@@ -190,16 +208,17 @@ class Writer:
         try:
             job()
         except Exception as error:
+            pass_on_interrupt(error)
             warn_once("writer", f"A pass could not be written, and is counted as lost: {error!r}.")
             self.count_loss("an error in the agent", passes=1)
 
 
 def current() -> Writer:
-    global _writer
-    writer = _writer
+    writer = _existing()
     if writer is None:
-        with _creating:
-            writer = _writer = _writer or Writer()
+        made = Writer()
+        if (writer := _writers.setdefault(os.getpid(), made)) is not made:
+            made.close()
     return writer
 
 
@@ -210,33 +229,34 @@ def emit(event: Event) -> None:
 
 
 def count_loss(reason: str, **counts: int) -> None:
-    if _writer is not None:
-        _writer.count_loss(reason, **counts)
+    if writer := _existing():
+        writer.count_loss(reason, **counts)
 
 
 def flush(timeout: float) -> None:
-    if _writer is not None:
-        _writer.flush(timeout)
+    if writer := _existing():
+        writer.flush(timeout)
 
 
 def follow_environment() -> None:
     """Begin another run if the program has changed the variables that name one."""
     switches.read_variable()
     control.reread()
-    if _writer is not None and _writer.identity != _identity():
+    if (writer := _existing()) and writer.identity != _identity():
         close()
 
 
 def close() -> None:
     """End this process's stream. Whatever is recorded next begins another."""
-    global _writer
-    with _creating:
-        writer, _writer = _writer, None
-    if writer is not None:
+    if writer := _writers.pop(os.getpid(), None):
         writer.close()
         clock.reset()
         models.start_numbering_again()
         control.apply_remote({})
+
+
+def _existing() -> Writer | None:
+    return _writers.get(os.getpid())
 
 
 def _identity() -> list[str | None]:
@@ -247,11 +267,4 @@ def _size_of(chunk: Chunk) -> int:
     return _JOB_BYTES + chunk.rows * ROW.itemsize + len(chunk.log) * 8
 
 
-def _after_fork() -> None:
-    global _writer, _creating
-    _writer, _creating = None, threading.RLock()
-
-
 atexit.register(close)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -15,6 +15,7 @@ from layerdiff.capture.trace.views import TensorView, TensorViews
 from layerdiff.capture.trace.whole import Keeper
 from layerdiff.kernels import native
 from layerdiff.kernels.choice import uses_native
+from layerdiff_core.interrupts import pass_on_interrupt
 
 if TYPE_CHECKING or native.extension is None:
 
@@ -55,13 +56,17 @@ class NativeTape(Walker, Tape):
     _enter_other = Tape.enter
     _exit_other = Tape.exit
 
-    def _read_other(self, slot: str, value: Any, depth: int, returned: int) -> None:
+    def _read_other(
+        self, slot: str, value: Any, depth: int, returned: int, error: Exception | None
+    ) -> None:
+        if error is not None:  # if it is the agent's own, reading again counts the loss
+            pass_on_interrupt(error)
         self._special, self._returned = None, 0 if returned else -1
         thread.busy = True
         self._read(slot, value, depth)
         thread.busy = False
 
-    def _plain_form(self, tensor: Tensor) -> tuple[TensorView, int]:
+    def _plain_view(self, tensor: Tensor) -> tuple[TensorView, int]:
         """The tensor's view, and its width if it needs no more than a summary, or else 0."""
         found = self._views[tensor.shape, tensor.dtype]
         return found, found.width * found.is_plain

@@ -9,7 +9,8 @@ The log holds, in order of time:
     int           that tensor took no rows: it repeats the one that starts at this row of the batch
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -17,12 +18,14 @@ from torch.nn import Parameter
 
 from layerdiff.capture.model import parallel
 from layerdiff.capture.model.anatomy import ROUTER_WIDTH
+from layerdiff.capture.model.inspection import mapping_of, peek
 from layerdiff.capture.model.module_info import ANY_WIDTH, POSITIONS, ModuleInfo, is_ignored
 from layerdiff.capture.state import context
 from layerdiff.capture.state.threads import thread
 from layerdiff.capture.trace.views import RowSplit, TensorView, TensorViews, tensor_view
 from layerdiff.capture.trace.whole import Keeper
 from layerdiff.kernels import Batch, UnreadableTensor
+from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.notices import warn_once
 from layerdiff_core.rows import BUCKETS
 
@@ -30,6 +33,7 @@ RETURN = None
 CHUNK_ROWS = 250_000  # 50 MB of summaries; a longer pass is handed over in pieces
 
 _DEEPEST = 4
+_MOST_FIELDS = 40  # a dataclass with more is an engine's bookkeeping
 _LEAVES = frozenset({type(None), bool, int, float, str})
 
 
@@ -52,6 +56,7 @@ class Tape:
         self.context = context.current.get()
         self.keeper = keeper
         self.lost = 0
+        self.interrupted = False
         self._views = views
         self._hand_over = hand_over
         self._log: list[Any] = []
@@ -97,6 +102,31 @@ class Tape:
             self.keeper.end_call()
         thread.busy = False
 
+    def around(self, info: ModuleInfo, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        running = False
+        try:
+            self.enter(info, args, kwargs)
+            running = True
+            output = call(*args, **kwargs)
+            running = False
+            self.exit(output)
+        except BaseException:
+            self.unwind(running)
+            raise
+        return output
+
+    def unwind(self, from_call: bool) -> None:
+        """End the innermost call after an exception, which came from it or from the agent."""
+        before = self.interrupted
+        self.interrupt()
+        if from_call:
+            self.exit(None)
+            self.interrupted = before
+
+    def interrupt(self) -> None:
+        """The host's exception landed halfway through an entry, so the log cannot be read."""
+        self.interrupted, thread.busy = True, False
+
     def seal(self) -> None:
         """Hand over what has been read so far."""
         if self._log:
@@ -125,12 +155,13 @@ class Tape:
                 if not isinstance(value, Parameter) or self._returned >= 0:
                     value, sharding = parallel.unwrap(value)
                     self._read_special(slot, value, self._views[value.shape, value.dtype], sharding)
-            elif depth < _DEEPEST:
+            elif depth < _DEEPEST and _may_hold_tensors(type(value)):
                 for key, item in _items(value):
                     inner = f"{slot}.{key}" if slot else key
                     if type(item) not in _LEAVES and (self._is_dump() or not is_ignored(inner)):
                         self._read(inner, item, depth + 1)
         except Exception as error:
+            pass_on_interrupt(error)
             self.lost += 1
             kind = "cannot be read" if isinstance(error, UnreadableTensor) else "was not summarized"
             warn_once(kind, f"A {type(value).__name__} {kind}, and is counted as lost: {error}")
@@ -179,6 +210,13 @@ class Tape:
         return first
 
 
+@lru_cache(maxsize=1 << 10)
+def _may_hold_tensors(cls: type) -> bool:
+    """Caches and the like are passed to every layer, so they are ruled out once, by class."""
+    fields = getattr(cls, "__dataclass_fields__", ())
+    return not hasattr(cls, "get_seq_length") and len(fields) <= _MOST_FIELDS
+
+
 def _items(value: Any) -> Any:
     """The (key, item) pairs of a container, the main item first."""
     if isinstance(value, (tuple, list)):
@@ -187,16 +225,13 @@ def _items(value: Any) -> Any:
         if len(items) > 1 and _dimensions(value[0]) == 0 and _dimensions(value[1]) > 0:
             items[:2] = items[1], items[0]
         return items
-    if not isinstance(value, Mapping):
-        fields = getattr(type(value), "__dataclass_fields__", None)
-        attributes = getattr(value, "__dict__", {})
-        if isinstance(attributes.get("tensors"), dict):  # what pipeline stages pass on
-            value = attributes["tensors"]
-        elif fields is not None and not hasattr(value, "get_seq_length"):
-            value = {name: getattr(value, name, None) for name in fields}
-        else:
-            return ()
-    items = [(str(key)[:100], item) for key, item in value.items()]
+    mapping = mapping_of(value)
+    if mapping is None:
+        mapping = mapping_of(peek(value, "tensors"))  # what pipeline stages pass on
+    if mapping is None:
+        fields = getattr(type(value), "__dataclass_fields__", ())
+        mapping = {name: peek(value, name) for name in fields}
+    items = [(str(key)[:100], item) for key, item in mapping.items()]
     return sorted(items, key=lambda item: (item[0] != "logits", item[0].endswith("loss")))
 
 

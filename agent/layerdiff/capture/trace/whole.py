@@ -53,14 +53,14 @@ class Keeper:
         self._calls: list[list[int]] = []
         self._suspect = False
 
+    @isolated
     def keep(self, place: int, tensor: Tensor, view: TensorView, reason: Reason) -> None:
         size = tensor.numel() * tensor.element_size()
         over_budget = reason != "narrow" and size > self._allowance.left
         if over_budget or self.size + size > _PASS_BYTES:
             self.refused += reason == "asked"
         elif size:
-            with isolated():
-                values = as_matrix(tensor, view.width).to("cpu", non_blocking=True, copy=True)
+            values = as_matrix(tensor, view.width).to("cpu", non_blocking=True, copy=True)
             self.copies[place] = Copy(values, reason)
             self.size += size
             if reason == "watched":
@@ -69,13 +69,13 @@ class Keeper:
     def begin_call(self) -> None:
         self._calls.append([])
 
+    @isolated
     def inspect(self, output: Tensor) -> None:
         """On the CPU a finite output can be seen at once. Elsewhere, looking would wait."""
         if not output.is_cpu:
             self._suspect = True
         elif output.is_floating_point():
-            with isolated():
-                self._suspect |= not output.float().isfinite().all()
+            self._suspect |= not output.float().isfinite().all()
 
     def end_call(self) -> None:
         for place in self._calls.pop():

@@ -1,14 +1,14 @@
 """The adapter for Hugging Face models and plain modules. It reads a call's own arguments."""
 
-import sys
 import weakref
-from types import FrameType
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from torch.nn import Module
+from torch.nn import Module, Parameter
 from torch.nn.modules.loss import _Loss
 
 from layerdiff.capture.model.adapter import Adapter, Continuation, Feed
+from layerdiff.capture.model.inspection import calling_frames, locals_of, uncompiled
 from layerdiff.capture.model.models import outermost_owner
 from layerdiff.capture.model.module_info import parameter_names
 from layerdiff.engines.default.reading import read_call
@@ -16,7 +16,7 @@ from layerdiff.engines.default.reading import read_call
 if TYPE_CHECKING:
     from layerdiff.capture.model.models import Model
 
-_NEAREST_FRAMES = 16
+_NEAREST_FRAMES = 17
 
 
 class DefaultAdapter(Adapter):
@@ -27,12 +27,15 @@ class DefaultAdapter(Adapter):
 
     def root_of(self, module: Module) -> Module | None:
         root = outermost_owner(module)
-        return None if isinstance(root, _Loss) else root
+        return None if isinstance(root, _Loss) or _is_helper(root) else root
 
     def feed(
         self, model: "Model", module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Feed | Continuation | None:
         root = model.root
+        given = (*args, *kwargs.values())
+        if _is_helper(module) or (given and all(isinstance(each, Parameter) for each in given)):
+            return None
         if module is not root and (arguments := _direct_forward(root)) is not None:
             # `root.forward(...)` passes no wrapper, so its first part to run stands for its start.
             first = model.notes.get("first part")
@@ -45,21 +48,22 @@ class DefaultAdapter(Adapter):
         return read_call(model, module, _named(module, args, kwargs))
 
 
+def _is_helper(module: Module) -> bool:
+    """Torch's parametrizations and observers work on weights, before or between passes."""
+    return type(module).__module__.startswith(("torch.nn.utils.", "torch.ao.quantization.obs"))
+
+
 def _named(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    names = parameter_names(getattr(module, "_orig_mod", module))
+    names = parameter_names(uncompiled(module))
     named = {names[i] if i < len(names) else str(i): value for i, value in enumerate(args)}
     return {key: value for key, value in (named | kwargs).items() if value is not None}
 
 
 def _direct_forward(root: Module) -> dict[str, Any] | None:
     """The arguments of the root's `forward`, if that is what is calling."""
-    frame: FrameType | None = sys._getframe(2)
-    for _ in range(_NEAREST_FRAMES):
-        if frame is None:
-            break
+    for frame in islice(calling_frames(), _NEAREST_FRAMES):
         code = frame.f_code
-        if code.co_name == "forward" and (values := frame.f_locals).get("self") is root:
+        if code.co_name == "forward" and (values := locals_of(frame)).get("self") is root:
             names = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
             return {name: values[name] for name in names if values.get(name) is not None}
-        frame = frame.f_back
     return None

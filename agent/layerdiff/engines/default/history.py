@@ -1,8 +1,7 @@
 """Which tokens each cache holds, followed through crops, copies and beam reordering."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable
 from functools import wraps
 from typing import Any, NamedTuple
 
@@ -11,7 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from layerdiff.capture.model.adapter import HostCopy
+from layerdiff.capture.model.inspection import attributes_of, peek, transformers_method
 from layerdiff.capture.state.weak import ByIdentity
+from layerdiff_core.interrupts import ignoring
 
 _ATTRIBUTE = "_layerdiff_history"
 _ROW_MOVERS = ("reorder_cache", "batch_select_indices", "batch_repeat_interleave")
@@ -69,7 +70,7 @@ def is_cache_object(value: object) -> bool:
 
 def history_of(cache: object) -> History | None:
     if is_cache_object(cache):
-        found = getattr(cache, _ATTRIBUTE, None)
+        found = peek(cache, _ATTRIBUTE)
         return found if isinstance(found, History) else None
     anchor = _first_tensor(cache)
     return None if anchor is None else _by_anchor.get(anchor)
@@ -86,11 +87,11 @@ def remember(cache: object, history: History) -> None:
 def cached_length(cache: Any) -> int | HostCopy | None:
     """How many slots are filled, or None where the cache does not say."""
     if is_cache_object(cache):
-        try:
-            length = cache.get_seq_length()
-        except (AttributeError, IndexError, NotImplementedError, TypeError, ValueError):
-            return None
-        return HostCopy(length) if isinstance(length, Tensor) else int(length)
+        if get_length := transformers_method(cache, "get_seq_length"):
+            with ignoring(AttributeError, IndexError, NotImplementedError, TypeError, ValueError):
+                length = get_length()
+                return HostCopy(length) if isinstance(length, Tensor) else int(length)
+        return None
     return None if _first_tensor(cache) is not None else 0
 
 
@@ -98,10 +99,10 @@ def _first_tensor(value: Any, depth: int = 0) -> Tensor | None:
     """What a cache of another kind is known by, since lists and tuples have no weak references."""
     if isinstance(value, Tensor):
         return value if value.numel() else None
-    if isinstance(value, Mapping):
-        value = list(value.values())
+    if isinstance(value, dict):
+        value = list(dict.values(value))
     elif not isinstance(value, (tuple, list)):
-        value = list(getattr(value, "__dict__", {}).values())
+        value = list(attributes_of(value).values())
     found = (_first_tensor(item, depth + 1) for item in value[:16] if depth < 4)
     return next((tensor for tensor in found if tensor is not None), None)
 
@@ -124,7 +125,7 @@ def _moving_history(method: Callable[..., Any]) -> Callable[..., Any]:
         if before is not None:
             how = next(iter((*args, *kwargs.values())), None)
             if isinstance(how, Tensor) and how.ndim == 1:
-                with suppress(Exception):  # then the history is unknown
+                with ignoring(Exception):  # then the history is unknown
                     how = HostCopy(how)
             known = isinstance(how, (HostCopy, list, int))
             vars(self)[_ATTRIBUTE] = History((before, how) if known else None)  # type: ignore[arg-type]

@@ -1,7 +1,6 @@
 """Finds the tokens, the mask and the cache among a call's arguments, without reading the device."""
 
 import re
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from torch.nn import Embedding, Module, Parameter
 
 from layerdiff.capture.model.adapter import Feed, Grid, HostCopy
+from layerdiff.capture.model.inspection import config_of, mapping_of, peek
 from layerdiff.capture.state.threads import clock
 from layerdiff.engines.default import history, samples
 from layerdiff.engines.default.samples import SampleFeed, Summaries
@@ -37,8 +37,8 @@ _ID_DTYPES = (torch.int64, torch.int32)
 def read_call(model: "Model", module: Module, arguments: Arguments) -> Feed | None:
     """None where the call computes no values."""
     first = next(iter(arguments.values()), None)
-    if isinstance(first, Mapping) and not any(map(_is_ids, arguments.values())):  # model(batch)
-        arguments = {str(key): value for key, value in first.items()} | dict(
+    if (batch := mapping_of(first)) and not any(map(_is_ids, arguments.values())):  # model(batch)
+        arguments = {str(key): value for key, value in batch.items()} | dict(
             [*arguments.items()][1:]
         )
     if any(map(_is_symbolic, arguments.values())):
@@ -49,6 +49,8 @@ def read_call(model: "Model", module: Module, arguments: Arguments) -> Feed | No
     text = _text(own)
     if text is None:
         tensors = _tensors({k: v for k, v in arguments.items() if not re.search("mask|label", k)})
+        if not tensors and any(_is_empty(value) for value in arguments.values()):
+            return None
         anonymous = SampleFeed(tensors)
         model.notes.setdefault("first sample", anonymous)
         return anonymous
@@ -82,6 +84,10 @@ def read_call(model: "Model", module: Module, arguments: Arguments) -> Feed | No
     return feed
 
 
+def _is_empty(value: object) -> bool:
+    return isinstance(value, Tensor) and not value.numel()
+
+
 def _is_symbolic(value: object) -> bool:
     if isinstance(value, Tensor):
         return value.is_meta or isinstance(value, torch._subclasses.FakeTensor)
@@ -92,7 +98,7 @@ def _tensors(value: Any, depth: int = 0) -> list[Tensor]:
     if isinstance(value, Tensor):
         dense = value.layout is torch.strided and not value.is_nested
         return [value] if dense and value.numel() and not isinstance(value, Parameter) else []
-    items = list(value.values()) if isinstance(value, Mapping) else value
+    items = list(mapping.values()) if (mapping := mapping_of(value)) else value
     if not isinstance(items, (tuple, list)) or depth > 2:
         return []
     return [tensor for item in items[:64] for tensor in _tensors(item, depth + 1)]
@@ -106,10 +112,10 @@ def _decoder_arguments(module: Module, arguments: Arguments) -> Arguments:
     own |= {
         k: v for k, v in arguments.items() if history.is_cache_object(v) or k == "past_key_values"
     }
-    config, labels = getattr(module, "config", None), arguments.get("labels")
+    config, labels = config_of(module), arguments.get("labels")
     start, pad = (
-        getattr(config, "decoder_start_token_id", None),
-        getattr(config, "pad_token_id", None),
+        peek(config, "decoder_start_token_id"),
+        peek(config, "pad_token_id"),
     )
     derived = "input_ids" not in own and "inputs_embeds" not in own
     if derived and _is_ids(labels) and labels.ndim == 2 and start is not None and pad is not None:
@@ -177,7 +183,7 @@ def _prefix(model: "Model", traits: Traits, text: Text, cache: Any) -> Prefix:
 def _read_mask(text: Text, arguments: Arguments, prefix: Prefix) -> None:
     name = min(filter(_MASK_NAME.search, arguments), default="")  # "attention_mask" sorts first
     mask = arguments.get(name)
-    if isinstance(mask, Mapping):  # one for each kind of layer
+    if isinstance(mask, dict):  # one for each kind of layer
         mask = mask.get("full_attention", next(iter(mask.values()), None))
     text.may_be_packed = True
     if not isinstance(mask, Tensor) or mask.ndim not in (2, 4) or mask.shape[-1] < text.length:

@@ -31,7 +31,7 @@ class Summaries:
     def rows(self) -> list[Rows]:
         rows, _ = self._batch.collect()
         del self._batch
-        return np.split(rows, np.cumsum(self._counts)[:-1])
+        return np.split(rows, np.cumsum(self._counts))[:-1]
 
 
 def summarize_samples(tensors: list[Tensor], batch: int) -> Summaries:

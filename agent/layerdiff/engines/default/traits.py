@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch.nn import Embedding, Module
 
 from layerdiff.capture.model import anatomy
+from layerdiff.capture.model.inspection import config_of, defines, peek
 from layerdiff.capture.model.module_info import parameter_names
 from layerdiff.capture.state.weak import ByIdentity
 
@@ -33,7 +34,7 @@ def traits_of(module: Module, root: Module) -> Traits:
     if traits is None:
         encoder, decoder = anatomy.encoder_and_decoder(root) or (None, None)
         parts = set(module.modules())
-        is_hugging_face = any(hasattr(part, "config_class") for part in parts)
+        is_hugging_face = any(defines(part, "config_class") for part in parts)
         traits = Traits(
             causal=decoder in parts or (module is not encoder and _is_causal(module)),
             holds_cache=not is_hugging_face and bool(held_cache(module)),
@@ -52,17 +53,17 @@ def _is_causal(module: Module) -> bool:
     if isinstance(module, Embedding) or any(flag is True for flag in flags):
         return True
     if re.search("ForCausalLM|LMHeadModel", type(module).__name__):
-        return getattr(getattr(module, "config", None), "is_decoder", True) or not flags
+        return peek(config_of(module), "is_decoder", True) or not flags
     if flags or any(vars(part).get("bidirectional") is True for part in parts):
         return False
     names = parameter_names(module)
     takes_cache = any(CACHE_NAME.search(name) for name in names[1:])
-    if hasattr(module, "config_class"):
-        return takes_cache and getattr(module.config, "is_decoder", True) is not False
+    if defines(module, "config_class"):
+        return takes_cache and peek(config_of(module), "is_decoder", True) is not False
     if takes_cache or held_cache(module) or re.search("(?i)causal|gpt|decoder", classes):
         return True
     sizes = {part.num_embeddings for part in parts if isinstance(part, Embedding)}
-    projects = any(getattr(part, "out_features", None) in sizes for part in parts)
+    projects = any(peek(part, "out_features") in sizes for part in parts)
     return projects and not re.search("(?i)bert|masked|mlm", classes)
 
 
@@ -74,9 +75,13 @@ def held_cache(module: Module) -> list[object]:
 def _cache_attributes(module: Module) -> list[object]:
     parts = {name: part for name, part in module._modules.items() if "cache" in name}
     return [
-        value._buffers | vars(value) if isinstance(value, Module) else value
-        for name, value in (vars(module) | module._buffers | parts).items()
+        _stored(value) if isinstance(value, Module) else value
+        for name, value in (_stored(module) | parts).items()
         if _HELD_CACHE.search(name)
         and not re.search("cos|sin|rope|freq|mask", name)
         and not isinstance(value, (bool, int, float, str))
     ]
+
+
+def _stored(module: Module) -> dict[str, object]:
+    return vars(module) | dict(module._buffers.items())  # in TorchScript they are no dict

@@ -18,7 +18,8 @@ typedef struct {
 
 PyObject *configure(PyObject *module, PyObject *args);
 bool is_exact_tensor(PyObject *object);
-/* True for a plain, real CPU tensor that has values. Otherwise false, with no exception set. */
+/* True for a plain, real CPU tensor that has values. Otherwise false, with an exception set only
+ * if Python code raised it. */
 bool read_tensor(PyObject *object, Tensor *tensor);
 
 /* jobs.c */

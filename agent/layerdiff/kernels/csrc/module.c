@@ -31,7 +31,8 @@ static PyObject *summarize_pieces(PyObject *module, PyObject *args) {
     long long piece;
     Tensor tensor;
     if (!PyArg_ParseTuple(args, "OL", &object, &piece)) return NULL;
-    if (piece <= 0 || !read_tensor(object, &tensor)) return Py_NewRef(Py_None);
+    if (piece <= 0 || !read_tensor(object, &tensor))
+        return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
     Job job = {PIECES, &tensor.view, (tensor.view.count - 1) / piece + 1, piece, 0, piece, NULL};
     PyObject *rows = PyByteArray_FromStringAndSize(NULL, job.rows * sizeof(Row));
     if (rows) job.results = PyByteArray_AsString(rows), run_job(&job);

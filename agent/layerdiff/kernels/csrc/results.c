@@ -58,7 +58,7 @@ static PyObject *add_job(Table *table, Job job, PyObject *const *args, Py_ssize_
     if (job.start < 0 || job.start >= job.stop || job.stop > job.width ||
         !read_tensor(args[0], &tensor) || tensor.view.count % job.width ||
         (job.kind == LOGITS && !is_narrow_float(tensor.view.dtype)))
-        return PyLong_FromLong(-1);
+        return PyErr_Occurred() ? NULL : PyLong_FromLong(-1);
     job.view = &tensor.view, job.rows = tensor.view.count / job.width;
     Py_ssize_t first = append_results(table, &job);
     return first < 0 ? NULL : PyLong_FromSsize_t(first);

@@ -146,6 +146,10 @@ bool read_tensor(PyObject *object, Tensor *tensor) {
         tensor->view.count && !was_freed(object, &tensor->view) &&
         is(call(is_neg, object), Py_False))
         return true;
-    PyErr_Clear();
+    /* A torch mode runs Python code here, where the host's signal handler may have raised. */
+    PyObject *kind, *error, *traceback;
+    PyErr_Fetch(&kind, &error, &traceback);
+    PyErr_Restore(kind, error, traceback);
+    if (!traceback) PyErr_Clear();
     return false;
 }

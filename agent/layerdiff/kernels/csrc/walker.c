@@ -5,20 +5,20 @@
 #include <string.h>
 #include <structmember.h>
 
-enum { KNOWN_FORMS = 32 };
+enum { KNOWN_VIEWS = 32 };
 
 typedef struct {
     Dtype dtype;
     int dims;
     int64_t shape[MAX_DIMS], width;
-    PyObject *form; /* None where the tensor needs more than a summary */
-} KnownForm;
+    PyObject *row_view; /* None where the tensor needs more than a summary */
+} KnownView;
 
 typedef struct {
     PyObject_HEAD
     PyObject *stack, *log, *results, *firsts, *context, *current_context, *is_ignored, *item_slots;
-    Py_ssize_t chunk_rows, forms_seen;
-    KnownForm forms[KNOWN_FORMS];
+    Py_ssize_t chunk_rows, views_seen;
+    KnownView views[KNOWN_VIEWS];
 } Walker;
 
 static PyObject *slots_name, *is_plain_name, *first_slot, *no_slot;
@@ -34,21 +34,21 @@ static bool is_leaf(PyObject *value) {
 }
 
 /* NULL, with an exception set, if Python could not say. */
-static KnownForm *find_form(Walker *self, PyObject *object, const Tensor *tensor) {
+static KnownView *find_view(Walker *self, PyObject *object, const Tensor *tensor) {
     size_t shape_size = tensor->dims * sizeof(int64_t);
-    for (Py_ssize_t i = 0; i < self->forms_seen && i < KNOWN_FORMS; i++) {
-        KnownForm *known = &self->forms[i];
+    for (Py_ssize_t i = 0; i < self->views_seen && i < KNOWN_VIEWS; i++) {
+        KnownView *known = &self->views[i];
         if (known->dtype == tensor->view.dtype && known->dims == tensor->dims &&
             memcmp(known->shape, tensor->shape, shape_size) == 0)
             return known;
     }
-    PyObject *form, *answer = PyObject_CallMethod((PyObject *)self, "_plain_form", "(O)", object);
+    PyObject *row_view, *answer = PyObject_CallMethod((PyObject *)self, "_plain_view", "(O)", object);
     long long width;
-    KnownForm *known = NULL;
-    if (answer && PyArg_ParseTuple(answer, "OL", &form, &width)) {
-        known = &self->forms[self->forms_seen++ % KNOWN_FORMS];
-        Py_XDECREF(known->form);
-        known->form = Py_NewRef(width > 0 && tensor->view.count % width == 0 ? form : Py_None);
+    KnownView *known = NULL;
+    if (answer && PyArg_ParseTuple(answer, "OL", &row_view, &width)) {
+        known = &self->views[self->views_seen++ % KNOWN_VIEWS];
+        Py_XDECREF(known->row_view);
+        known->row_view = Py_NewRef(width > 0 && tensor->view.count % width == 0 ? row_view : Py_None);
         known->dtype = tensor->view.dtype, known->dims = tensor->dims, known->width = width;
         memcpy(known->shape, tensor->shape, shape_size);
     }
@@ -60,10 +60,15 @@ static KnownForm *find_form(Walker *self, PyObject *object, const Tensor *tensor
 
 static bool read_in_python(Walker *self, PyObject *slot, PyObject *value, int depth,
                            bool returned) {
-    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return false;
-    PyErr_Clear(); /* Python meets the error again, and counts the loss */
-    return succeeded(
-        PyObject_CallMethod((PyObject *)self, "_read_other", "OOii", slot, value, depth, returned));
+    /* Python decides whether a pending exception is the host's. */
+    PyObject *kind, *error, *traceback;
+    PyErr_Fetch(&kind, &error, &traceback);
+    PyErr_NormalizeException(&kind, &error, &traceback);
+    if (error && traceback) PyException_SetTraceback(error, traceback);
+    bool fine = succeeded(PyObject_CallMethod((PyObject *)self, "_read_other", "OOiiO", slot, value,
+                                              depth, returned, error ? error : Py_None));
+    Py_XDECREF(kind), Py_XDECREF(error), Py_XDECREF(traceback);
+    return fine;
 }
 
 static bool log_number(Walker *self, Py_ssize_t number) {
@@ -75,9 +80,9 @@ static bool log_number(Walker *self, Py_ssize_t number) {
 
 static bool read_value(Walker *self, PyObject *slot, PyObject *value, int depth, bool returned) {
     Tensor tensor;
-    KnownForm *known;
+    KnownView *known;
     if (!is_exact_tensor(value) || !read_tensor(value, &tensor) ||
-        !(known = find_form(self, value, &tensor)) || known->form == Py_None)
+        !(known = find_view(self, value, &tensor)) || known->row_view == Py_None)
         return read_in_python(self, slot, value, depth, returned);
     Job job = {SUMMARIZE, &tensor.view, tensor.view.count / known->width, known->width,
                0,         known->width};
@@ -85,7 +90,7 @@ static bool read_value(Walker *self, PyObject *slot, PyObject *value, int depth,
     Py_ssize_t earlier = find_repeat(self->firsts, table, &job);
     Py_ssize_t first = earlier >= 0 ? earlier : append_results(table, &job);
     if (first < 0) return read_in_python(self, slot, value, depth, returned);
-    if (PyList_Append(self->log, slot) < 0 || PyList_Append(self->log, known->form) < 0)
+    if (PyList_Append(self->log, slot) < 0 || PyList_Append(self->log, known->row_view) < 0)
         return false;
     if (earlier >= 0) return log_number(self, earlier);
     return first <= self->chunk_rows ||
@@ -180,7 +185,7 @@ static void destroy(Walker *self) {
     PyObject *members[] = {self->stack,      self->log,        self->results,         self->context,
                            self->is_ignored, self->item_slots, self->current_context, self->firsts};
     for (size_t i = 0; i < sizeof members / sizeof *members; i++) Py_XDECREF(members[i]);
-    for (int i = 0; i < KNOWN_FORMS; i++) Py_XDECREF(self->forms[i].form);
+    for (int i = 0; i < KNOWN_VIEWS; i++) Py_XDECREF(self->views[i].row_view);
     ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
     Py_DECREF(type);
 }

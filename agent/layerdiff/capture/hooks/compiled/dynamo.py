@@ -9,6 +9,7 @@ import torch
 from layerdiff.capture.hooks.compiled import guard
 from layerdiff.capture.stream.unseen import report_unseen
 from layerdiff.import_hook import when_imported
+from layerdiff_core.interrupts import pass_on_interrupt
 
 
 def install() -> None:
@@ -22,6 +23,7 @@ def _join_dynamo() -> None:
 
         tracing.install()
     except Exception as error:
+        pass_on_interrupt(error)
         _report_when_compiling(error)
     counters = torch._dynamo.utils.counters
     if "stats" in counters and counters["stats"]["unique_graphs"]:

@@ -1,18 +1,19 @@
 """The operator that, inside a compiled graph, does what the wrapper does around an eager call."""
 
-import sys
 import threading
 from collections.abc import Callable
 from functools import cache
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
 
 from layerdiff.capture.hooks import passes
+from layerdiff.capture.model.inspection import calling_frames, locals_of
 from layerdiff.capture.state.threads import thread
 from layerdiff.capture.stream.unseen import report_unseen
+from layerdiff_core.interrupts import pass_on_interrupt
 
 EAGER = "Run with TORCH_COMPILE_DISABLE=1 to record them."
 OPAQUE = object()  # an argument that cannot pass through a graph, such as a cache
@@ -34,13 +35,11 @@ class Route(NamedTuple):
     expression: CodeType
 
     def follow(self) -> Module:
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
+        for frame in calling_frames():
             if (frame.f_code.co_filename, frame.f_code.co_name) == self.function:
-                scope = {"L": frame.f_locals, "G": frame.f_globals}
+                scope = {"L": locals_of(frame), "G": frame.f_globals}
                 module: Module = eval(self.expression, scope, _helpers)
                 return module
-            frame = frame.f_back
         raise LookupError("the graph runs outside the function that it was compiled for")
 
 
@@ -85,7 +84,7 @@ def add(marker: Marker) -> int:
     return len(_markers) - 1
 
 
-def report_failure(error: Exception) -> None:
+def report_failure(error: BaseException) -> None:
     report_unseen(f"Layers inside torch.compile could not be recorded ({error!r}).", EAGER)
 
 
@@ -99,7 +98,12 @@ def _run(token: torch.Tensor | None, tensors: list[torch.Tensor], number: int) -
         if marker.is_first and _open.opened is not None:
             _end_pass(None, RuntimeError())  # the graph that began it has raised
         marker.action(_filled(marker.skeleton, tensors))
-    except Exception as error:
+    except BaseException as error:
+        if thread.tape:
+            thread.tape.interrupt()
+        elif _open.opened is None and thread.busy:  # it came while a pass began or ended
+            thread.tape, thread.busy = None, False
+        pass_on_interrupt(error)
         report_failure(error)
     return new_token()
 

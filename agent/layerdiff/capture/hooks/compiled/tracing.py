@@ -21,6 +21,7 @@ from layerdiff.capture.hooks.compiled.values import detached, skeleton_of
 from layerdiff.capture.state.threads import thread
 from layerdiff.capture.stream.unseen import report_unseen
 from layerdiff_core import settings
+from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.notices import warn_once
 
 
@@ -92,6 +93,7 @@ def _mark_module(tx: Any, module: Any, action: Callable[..., None], value: objec
         route = Route((code.co_filename, code.co_name), expression)
         _add_marker(tx, partial(action, route), skeleton, tensors)
     except Exception as error:
+        pass_on_interrupt(error)
         markers.report_failure(error)
         return False
     return True
@@ -102,6 +104,7 @@ def _mark_method(tx: Any, method: Any, args: Any, kwargs: Any) -> None:
         if not _can_mark(tx.output):
             return
     except Exception as error:
+        pass_on_interrupt(error)
         markers.report_failure(error)
         return
     # A function in place of a dumped value has to be traced now, or never.
@@ -115,6 +118,7 @@ def _mark_method(tx: Any, method: Any, args: Any, kwargs: Any) -> None:
         action = partial(markers.call_method, partial(method.fn, method.obj.value))
         _add_marker(tx, action, skeleton, tensors)
     except Exception as error:
+        pass_on_interrupt(error)
         markers.report_failure(error)
 
 
