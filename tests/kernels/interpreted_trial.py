@@ -20,10 +20,11 @@ def launches(monkeypatch):
         seen.append(len(tensor))
         seen.spoil(results)
 
-    seen, real = Launches(), triton_trial.FusedKernel.launch
+    seen, kernels, real = Launches(), {}, triton_trial.FusedKernel.launch
     monkeypatch.setenv("LAYERDIFF_KERNEL", "triton")
     monkeypatch.setattr(triton_trial.FusedKernel, "launch", launch)
-    monkeypatch.setattr(triton_summarizer, "KERNELS", {})
+    for module in (triton_summarizer, triton_trial):
+        monkeypatch.setattr(module, "KERNELS", kernels)
     monkeypatch.setattr(notices, "_warned", set())
     return seen
 
@@ -39,9 +40,9 @@ def crash(results):
 
 def test_real_tensors_are_fused_only_after_the_trial(launches, capsys):
     check_a_pass()
-    assert launches == [4]
+    assert launches == [4, 4]
     check_a_pass()
-    assert launches == [4, 2]
+    assert launches == [4, 4, 2]
     assert not capsys.readouterr().err
 
 
@@ -56,7 +57,7 @@ def test_real_tensors_are_fused_only_after_the_trial(launches, capsys):
 def test_a_kernel_that_fails_its_trial_is_never_used(launches, capsys, spoil, reason):
     launches.spoil = spoil
     check_a_pass(), check_a_pass()
-    assert launches == [4]
+    assert set(launches) == {4}
     assert capsys.readouterr().err.count(reason) == 1
 
 
@@ -64,5 +65,5 @@ def test_a_launch_that_fails_later_loses_nothing(launches, capsys):
     check_a_pass()
     launches.spoil = crash
     check_a_pass(), check_a_pass()
-    assert launches == [4, 2]
+    assert launches == [4, 4, 2]
     assert "no driver" in capsys.readouterr().err

@@ -40,7 +40,7 @@ def test_a_fused_pass_reads_nothing_and_makes_one_copy(downloads, monkeypatch):
     class Recorded:
         trusted = True
 
-        def launch(self, tensor, results, first, width, start, stop):
+        def launch(self, tensor, results, first, columns, picks):
             assert (first + len(tensor)) * ROW.itemsize <= results.nbytes
             launches.append(first)
 
@@ -57,7 +57,7 @@ def test_a_fused_pass_reads_nothing_and_makes_one_copy(downloads, monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64])
 def test_the_trial_makes_its_probe_on_the_device(dtype):
-    assert triton_trial._probe(META, dtype).is_meta
+    assert triton_trial.sample_rows(META, dtype).is_meta
 
 
 def test_only_the_result_of_a_download_waits():

@@ -10,7 +10,7 @@ from layerdiff.kernels.choice import new_results, new_summarizer
 from layerdiff.kernels.host_results import HostResults
 from layerdiff.kernels.streams import current_stream, stream_key
 from layerdiff.kernels.summarizer import Summarizer
-from layerdiff.kernels.tensors import contiguous_pieces, is_simple, isolated, plain
+from layerdiff.kernels.tensors import contiguous_pieces, is_simple, isolated, picked_rows, plain
 from layerdiff_core.rows import ROW, TOP, Rows
 
 
@@ -34,6 +34,18 @@ class Batch:
         """Summarize columns `start` to `stop` of each row as a row of their own."""
         first = self.results.add(tensor, width, start, stop)
         return first if first >= 0 else self._add_rows(tensor, width, start, stop)
+
+    def add_picked(self, tensor: Tensor, width: int, picks: Tensor) -> int:
+        """Summarize only the rows whose numbers are in `picks`, which is on the same device."""
+        if tensor.is_cpu or not is_simple(tensor):
+            return self.add(picked_rows(tensor, width, picks), width)
+        first = self.results.reserve_rows(len(picks))
+        self._summarizer(tensor).add_picked(tensor, width, picks, first)
+        return first
+
+    @property
+    def rows(self) -> int:
+        return int(self.results.reserve_rows(0))
 
     def add_logits(self, tensor: Tensor, width: int) -> int:
         """Take each row's top entries and log-sum-exp, and return the index of the first."""

@@ -41,9 +41,11 @@ def new_results() -> "Results | Reservations":
 
 def new_summarizer(device: torch.device, stream: Any) -> Summarizer:
     """For the tensors that those tables do not take."""
-    if (device.type == "cuda" or _is_interpreted()) and _is_allowed("triton") and _has_triton():
-        return TritonSummarizer(device, stream)
-    return TorchSummarizer(stream)
+    return TritonSummarizer(device, stream) if uses_triton(device) else TorchSummarizer(stream)
+
+
+def uses_triton(device: torch.device) -> bool:
+    return (device.type == "cuda" or _is_interpreted()) and _is_allowed("triton") and _has_triton()
 
 
 def _is_interpreted() -> bool:

@@ -1,8 +1,7 @@
 """Work that is ordered on an accelerator's stream, and its one copy back to the host."""
 
-import ctypes
+import threading
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerdiff_core.interrupts import ignoring
-
-_CAPTURE_MODE_RELAXED = 2
+from layerdiff.kernels import cuda_driver
 
 
 def current_stream(device: torch.device) -> Any:
@@ -46,27 +43,31 @@ class Download:
             self._words = words  # nothing says when a copy has ended, so `result` makes it
             return
         self._words = words.to("cpu", non_blocking=True)
-        self._is_cuda = words.is_cuda
+        self._gpu = words.device if words.is_cuda else None
         # A blocking event sleeps where the default one would spin on a core.
         self._done = torch.cuda.Event(blocking=True) if words.is_cuda else None
         self._done = stream.record_event(self._done)
 
     def result(self) -> NDArray[np.int32]:
         if self._done is not None:
-            if self._is_cuda:
-                stay_out_of_graph_capture()
+            if self._gpu is not None:
+                work_beside(self._gpu)
             self._done.synchronize()
         return self._words.cpu().numpy()
 
 
-def stay_out_of_graph_capture() -> None:
-    """By default, waiting on any thread aborts a CUDA graph that another thread is capturing."""
-    if driver := _cuda_driver():
-        driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED)))
+def upload(values: NDArray[Any], device: torch.device) -> Tensor:
+    """Copy to a device without waiting for it."""
+    return pinned(values, device).to(device, non_blocking=True)
 
 
-@cache
-def _cuda_driver() -> ctypes.CDLL | None:
-    with ignoring(OSError):
-        return ctypes.CDLL("libcuda.so.1")
-    return None
+def pinned(values: NDArray[Any], device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def work_beside(gpu: torch.device) -> None:
+    """Call it on a thread of the agent's, before that thread touches a GPU."""
+    if threading.current_thread().name.startswith("layerdiff"):
+        torch.cuda.set_device(gpu)  # or the thread makes a context on the first GPU
+        cuda_driver.relax_capture_mode()

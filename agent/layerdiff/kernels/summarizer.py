@@ -12,10 +12,12 @@ from layerdiff_core.rows import Rows
 class Summarizer(Protocol):
     """Tensors are plain, contiguous and not empty. `first` is where their results belong.
 
-    The two `add` methods run among the host's torch modes; the others run `isolated`.
+    The `add` methods run among the host's torch modes; the others run `isolated`.
     """
 
     def add(self, tensor: Tensor, width: int, start: int, stop: int, first: int) -> None: ...
+
+    def add_picked(self, tensor: Tensor, width: int, picks: Tensor, first: int) -> None: ...
 
     def add_logits(self, tensor: Tensor, width: int, first: int) -> None: ...
 

@@ -65,6 +65,11 @@ def as_matrix(tensor: Tensor, width: int) -> Tensor:
     return values.reshape(values.numel() // width if width else 0, width)
 
 
+@isolated
+def picked_rows(tensor: Tensor, width: int, picks: Tensor) -> Tensor:
+    return as_matrix(tensor, width).index_select(0, picks)
+
+
 def is_simple(tensor: Tensor) -> bool:
     """Whether a summarizer can take the tensor as it is. This runs no operator."""
     try:

@@ -53,6 +53,11 @@ class TorchSummarizer:
             self._reduce_copies()
 
     @isolated
+    def add_picked(self, tensor: Tensor, width: int, picks: Tensor, first: int) -> None:
+        rows = tensor.view(-1, width).index_select(0, picks)
+        TorchSummarizer.add(self, rows, width, 0, width, first)
+
+    @isolated
     def add_logits(self, tensor: Tensor, width: int, first: int) -> None:
         self._top.parts += self._reduce(torch_ops.summarize_logits, tensor.view(-1, width))
         self._top.places.append((first, tensor.numel() // width))

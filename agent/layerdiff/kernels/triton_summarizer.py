@@ -9,13 +9,10 @@ from layerdiff.kernels.streams import on_stream
 from layerdiff.kernels.tensors import isolated
 from layerdiff.kernels.torch_ops import ROW_WORDS
 from layerdiff.kernels.torch_summarizer import Section, TorchSummarizer
-from layerdiff.kernels.triton_trial import KERNELS, FusedKernel
+from layerdiff.kernels.triton_trial import KERNELS, WIDEST, Columns, kernel_for
 from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.rows import Rows
 
-# The others are rare among activations, and each dtype costs a compilation.
-_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.uint8}
-_WIDEST = 1 << 27  # the kernel counts eighths of a row in 32 bits
 _BUFFER_ROWS = 1 << 15  # 6.5 MB, which holds a decode step of 32 sequences
 
 
@@ -28,29 +25,12 @@ class TritonSummarizer(TorchSummarizer):
         self._used = self._capacity = 0  # rows of the last buffer
 
     def add(self, tensor: Tensor, width: int, start: int, stop: int, first: int) -> None:
-        kernel = self._kernel(tensor.dtype)
-        if not (kernel and kernel.trusted and width <= _WIDEST):
+        if not self._launch(tensor, (width, start, stop), first, None):
             super().add(tensor, width, start, stop, first)
-            return
-        count = tensor.numel() // width
-        if self._used + count > self._capacity:
-            self._start_buffer(max(count, _BUFFER_ROWS))
-        if tensor.dtype is torch.bool:
-            tensor = isolated(tensor.view)(torch.uint8)
-        arguments = (tensor, self._fused.parts[-1], self._used, width, start, stop)
-        try:
-            if self._stream is None or torch.cuda.current_device() == self._device.index:
-                kernel.launch(*arguments)
-            else:
-                with on_stream(self._stream):  # Triton launches on the current device
-                    kernel.launch(*arguments)
-        except Exception as error:
-            pass_on_interrupt(error)
-            kernel.give_up(f"{type(error).__name__}: {error}")
-            super().add(tensor, width, start, stop, first)
-            return
-        self._used += count
-        self._fused.places.append((first, count))
+
+    def add_picked(self, tensor: Tensor, width: int, picks: Tensor, first: int) -> None:
+        if not self._launch(tensor, (width, 0, width), first, picks):
+            super().add_picked(tensor, width, picks, first)
 
     def seal(self) -> None:
         self._trim_buffer()
@@ -61,12 +41,29 @@ class TritonSummarizer(TorchSummarizer):
         for kernel in list(KERNELS.values()):
             kernel.judge()
 
-    def _kernel(self, dtype: torch.dtype) -> FusedKernel | None:
-        dtype = torch.uint8 if dtype is torch.bool else dtype
-        kernel = KERNELS.get((self._device, dtype))
-        if kernel is None and dtype in _DTYPES:
-            kernel = KERNELS[self._device, dtype] = FusedKernel(self._device, dtype, self._stream)
-        return kernel
+    def _launch(self, tensor: Tensor, columns: Columns, first: int, picks: Tensor | None) -> bool:
+        kernel = kernel_for(self._device, tensor.dtype, self._stream)
+        if not (kernel and kernel.trusted and columns[0] <= WIDEST):
+            return False
+        count = tensor.numel() // columns[0] if picks is None else len(picks)
+        if self._used + count > self._capacity:
+            self._start_buffer(max(count, _BUFFER_ROWS))
+        if tensor.dtype is torch.bool:
+            tensor = isolated(tensor.view)(torch.uint8)
+        arguments = (tensor, self._fused.parts[-1], self._used, columns, picks)
+        try:
+            if self._stream is None or torch.cuda.current_device() == self._device.index:
+                kernel.launch(*arguments)
+            else:
+                with on_stream(self._stream):  # Triton launches on the current device
+                    kernel.launch(*arguments)
+        except Exception as error:
+            pass_on_interrupt(error)
+            kernel.give_up(f"{type(error).__name__}: {error}")
+            return False
+        self._used += count
+        self._fused.places.append((first, count))
+        return True
 
     @isolated
     def _start_buffer(self, capacity: int) -> None:

@@ -17,7 +17,13 @@ from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.notices import warn_once
 from layerdiff_core.rows import ROW, Rows
 
-_PROBE_ROWS, _PROBE_WIDTH, _PROBE_START = 4, 2503, 3
+_SAMPLE_ROWS, _SAMPLE_WIDTH = 4, 2560
+_UNALIGNED = 3  # rows that start at this column take the kernel's general path
+# The others are rare among activations, and each dtype costs a compilation.
+DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.uint8}
+WIDEST = 1 << 27  # the kernel counts eighths of a row in 32 bits
+Columns = tuple[int, int, int]  # a row's width, and the start and stop of the part to summarize
+OPTIONS = {"LINES": 4, "num_warps": 4}
 
 
 class FusedKernel:
@@ -30,23 +36,32 @@ class FusedKernel:
         self._trial: Download | None = None
         try:
             with on_stream(stream):
-                self._trial = Download(self._run_both(_probe(device, dtype)), stream)
+                self._trial = Download(self._run_both(sample_rows(device, dtype)), stream)
         except Exception as error:  # Triton needs a compiler, a driver and a cache folder
             pass_on_interrupt(error)
             self.give_up(f"{type(error).__name__}: {str(error)[-300:]}")
 
     def launch(
-        self, tensor: Tensor, results: Tensor, first: int, width: int, start: int, stop: int
+        self,
+        tensor: Tensor,
+        results: Tensor,
+        first: int,
+        columns: Columns,
+        picks: Tensor | None = None,
+        as_one_row: bool = False,
     ) -> None:
-        grid = (tensor.numel() // width, 1, 1)
-        self._kernel[grid](tensor, results, first, width, start, stop - start)
+        width, start, stop = columns
+        grid = (tensor.numel() // width if picks is None else len(picks), 1, 1)
+        address = 0 if picks is None else picks.data_ptr()
+        sizes = (width, start, stop - start, width * as_one_row)
+        self._kernel[grid](tensor, address, results, first, *sizes, OPTIONS["LINES"])
 
     def judge(self) -> None:
         """Wait for the trial, if it is still open."""
         trial, self._trial = self._trial, None
         if trial:
             fused, expected = trial.result().view(ROW).reshape(2, -1)
-            self.trusted = _agree(fused, expected)
+            self.trusted = agree(fused, expected)
             if not self.trusted:
                 self.give_up("its results differ from those of torch operators")
 
@@ -58,33 +73,45 @@ class FusedKernel:
             "Summaries use torch operators, which are slower.",
         )
 
-    def _run_both(self, probe: Tensor) -> Tensor:
+    def _run_both(self, sample: Tensor) -> Tensor:
         from layerdiff.kernels.triton_kernel import summarize_rows
 
-        expected = torch_ops.summarize(probe[:, _PROBE_START:].contiguous())
+        picks = torch.arange(_SAMPLE_ROWS - 1, -1, -1, device=sample.device)
+        parts = (sample[picks], sample[:, _UNALIGNED:].contiguous())
+        expected = torch.cat([torch_ops.summarize(part) for part in parts])
         results = torch.zeros_like(expected)
         # The first launch compiles. What it returns launches in a fraction of the time.
-        compiled = summarize_rows[(1,)](probe, results, 0, _PROBE_WIDTH, 0, _PROBE_WIDTH)
+        compiled = summarize_rows[(1,)](sample, 0, results, 0, 0, 0, 1, 0, **OPTIONS)
         self._kernel = summarize_rows if compiled is None else compiled
-        self.launch(probe, results, 0, _PROBE_WIDTH, _PROBE_START, _PROBE_WIDTH)
+        self.launch(sample, results, 0, (_SAMPLE_WIDTH, 0, _SAMPLE_WIDTH), picks)
+        self.launch(sample, results, _SAMPLE_ROWS, (_SAMPLE_WIDTH, _UNALIGNED, _SAMPLE_WIDTH))
         return torch.cat([results, expected]).view(-1)
 
 
-def _probe(device: torch.device, dtype: torch.dtype) -> Tensor:
+def kernel_for(device: torch.device, dtype: torch.dtype, stream: Any) -> FusedKernel | None:
+    """Its trial begins at the first call."""
+    dtype = torch.uint8 if dtype is torch.bool else dtype
+    kernel = KERNELS.get((device, dtype))
+    if kernel is None and dtype in DTYPES:
+        kernel = KERNELS[device, dtype] = FusedKernel(device, dtype, stream)
+    return kernel
+
+
+def sample_rows(device: torch.device, dtype: torch.dtype) -> Tensor:
     """Rows with every kind of value, made without touching the host's random numbers."""
-    index = torch.arange(_PROBE_ROWS * _PROBE_WIDTH, device=device).view(_PROBE_ROWS, -1)
-    probe = ((index * index % 251 - 125).float() * 0.37).to(dtype)
+    index = torch.arange(_SAMPLE_ROWS * _SAMPLE_WIDTH, device=device).view(_SAMPLE_ROWS, -1)
+    sample = ((index * index % 251 - 125).float() * 0.37).to(dtype)
     if dtype.is_floating_point:
         specials = [float("nan"), float("inf"), -float("inf"), -0.0, torch.finfo(dtype).min]
     else:
         specials = [0, torch.iinfo(dtype).min, torch.iinfo(dtype).max]
     for place, special in enumerate(specials):
-        probe[1, place :: 97 + place].fill_(special)
-    probe[2].fill_(specials[0])
-    return probe
+        sample[1, place :: 97 + place].fill_(special)
+    sample[2].fill_(specials[0])
+    return sample
 
 
-def _agree(found: Rows, expected: Rows) -> bool:
+def agree(found: Rows, expected: Rows) -> bool:
     exact = ("hash", "min", "max", "nan", "posinf", "neginf", "zeros", "masked", "reserved")
     if not all(np.array_equal(found[name], expected[name]) for name in exact):
         return False
