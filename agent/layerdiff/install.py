@@ -4,6 +4,7 @@ from functools import cache
 
 from layerdiff.capture.hooks import eager
 from layerdiff.capture.hooks.compiled import dynamo
+from layerdiff.capture.hooks.graphs.watch import cuda_graphs
 from layerdiff.capture.model.adapter import adapters
 from layerdiff.engines.default import DefaultAdapter
 from layerdiff.engines.sglang import SglangAdapter
@@ -20,6 +21,7 @@ def install() -> None:
 @cache
 def _install_once() -> None:
     dynamo.install()
+    cuda_graphs()
     for adapter in (VllmAdapter(), SglangAdapter(), TransformersAdapter()):
         adapter.watch()
         adapters.append(adapter)

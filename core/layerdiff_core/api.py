@@ -215,6 +215,7 @@ class Control(BaseModel):
     steps: _Setting | None = None
     full: _Setting | None = None
     filter: _Setting | None = None
+    sample: _Setting | None = None
 
 
 class ControlChange(Control):

@@ -20,6 +20,7 @@ from layerdiff_core.typed_text import (
     clean,
     parse_flag,
     parse_integer,
+    parse_share,
     parse_size,
 )
 
@@ -44,6 +45,13 @@ def _context(value: str) -> dict[str, str | int | float | bool | None]:
     if any(not separator or not clean(key) for key, separator, _ in pairs):
         raise SettingError("Write key=value,key=value.")
     return {clean(key): _scalar(clean(item)) for key, _, item in pairs}
+
+
+def _compiled(value: str) -> str:
+    word = {True: "on", False: "off", None: value.lower()}[as_switch(value)]
+    if word not in ("on", "off", "all"):
+        raise SettingError("Write on, off or all.")
+    return word
 
 
 def _scalar(value: str) -> str | int | float | bool:
@@ -82,7 +90,8 @@ SETTINGS = {
     "QUEUE_BYTES": Setting(parse_size, "256MiB"),
     "PASS_TOKENS": Setting(parse_integer, "2048"),
     "THIN": Setting(parse_integer, "1"),
-    "COMPILED": Setting(parse_flag, "on"),
+    "SAMPLE": Setting(parse_share, "1"),
+    "COMPILED": Setting(_compiled, "on"),
     "KERNEL": Setting(str, "auto"),
     "SHADOW": Setting(switch_or_rules),
     "SHADOW_MODE": Setting(str),
@@ -115,6 +124,15 @@ def integer(name: str) -> int:
 
 def size(name: str) -> int:
     return _read(name, parse_size, "0")
+
+
+def share(name: str) -> float:
+    return _read(name, parse_share)
+
+
+def compiled() -> str:
+    """What is recorded inside compiled code: "on" for linear layers, "all", or "off"."""
+    return _read("COMPILED", _compiled)
 
 
 def rules(name: str) -> Rules | None:

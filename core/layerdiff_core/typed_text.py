@@ -10,6 +10,7 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?(?:e\d{1,2})?)(?:([kmgt])i?)?b?")
 _AGE = re.compile(
     r"([0-9]{1,5}(?:\.[0-9]+)?) *(seconds?|secs?|s|minutes?|mins?|m|hours?|h|days?|d|weeks?|w)"
 )
+_SHARE = re.compile(r"((?:\d{1,9}[.,]?\d{0,18}|\.\d{1,18})(?:e-\d{1,2})?)\s*(%?)")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
@@ -67,6 +68,14 @@ def parse_size(text: str) -> int:
     if not match:
         raise SettingError("Write a size in bytes, such as 4096, 500MB or 2GiB.")
     return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+
+
+def parse_share(text: str) -> float:
+    match = _SHARE.fullmatch(clean(text).lower())
+    share = float(match[1].replace(",", ".")) / (100 if match[2] else 1) if match else -1
+    if not 0 <= share <= 1:
+        raise SettingError("Write a share from 0 to 1, such as 0.01, or a percentage, such as 1%.")
+    return share
 
 
 def parse_age(text: str) -> float:

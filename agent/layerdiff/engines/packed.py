@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn import Module
 
 from layerdiff.capture.model.adapter import (
     Feed,
@@ -15,11 +16,15 @@ from layerdiff.capture.model.adapter import (
     HostCopy,
     Tokens,
     causal_tokens,
-    padding_tokens,
+    tokens_by_position,
 )
+from layerdiff.capture.model.inspection import peek
+from layerdiff.capture.state import control
 from layerdiff.capture.state.weak import ByIdentity
-from layerdiff_core.naming import chain_names, seed_name
+from layerdiff_core.naming import bidirectional_names, chain_names, seed_name
+from layerdiff_core.records import TokenFlag
 from layerdiff_core.rows import Rows
+from layerdiff_core.sampling import is_sampled
 from layerdiff_core.schedule import Schedule
 
 
@@ -31,8 +36,12 @@ def unknown() -> str:
 class History:
     """One request's token names so far. After it is made, only the background thread uses it."""
 
-    def __init__(self, request: str, prompt: Sequence[int], *conditions: str | int) -> None:
+    def __init__(
+        self, request: str, prompt: Sequence[int], *conditions: str | int, asked: int | None = None
+    ) -> None:
+        """`asked` is the length of the request's own prompt, if its answer so far follows."""
         self.request = request
+        self.sampled = is_sampled(prompt[:asked], control.current().sample)
         self._prompt = prompt
         self._seed = seed_name(*conditions)
         self._names: list[int] = []
@@ -51,6 +60,13 @@ class History:
             names += chain_names(seed_name(unknown()), range(start - len(names)))
         table = causal_tokens(ids, sequence, start, names[-1] if names else 0, self._seed)
         names += table["name"].tolist()
+        return table
+
+    def feed_encoder(self, ids: list[int], sequence: int) -> Rows:
+        """An encoder is given its whole input at once."""
+        table, names = causal_tokens(ids, sequence), bidirectional_names(self._seed, ids)
+        table["name"], table["previous"] = names, [0, *names[:-1]]
+        table["flags"] = TokenFlag.BIDIRECTIONAL
         return table
 
 
@@ -74,39 +90,90 @@ class Span(NamedTuple):
     start: int | None = None  # its first position, for models whose own positions are not that
 
 
+class IdleFeed(Feed):
+    """A pass with no sampled request. It is read only if its output holds NaN."""
+
+    is_idle = True
+
+    def __init__(self, rows: int, spans: Callable[[], list[Span]]) -> None:
+        self.grid, self._spans = Grid(1, rows), spans
+
+    def resolve(self) -> Tokens:
+        return _by_position(self._spans(), self.grid.length)
+
+
 class PackedFeed(Feed):
     """Rows after the last span are padding.
 
-    Starts are read from `positions` where it can be, since a scheduler that runs ahead of the
-    device only knows upper bounds.
+    A scheduler that runs ahead of the device only knows upper bounds. So starts are read from
+    `positions` where they can be, and lengths from `boundaries` where those are given.
     """
 
-    def __init__(self, spans: list[Span], ids: torch.Tensor, positions: torch.Tensor) -> None:
+    def __init__(
+        self,
+        spans: list[Span],
+        ids: torch.Tensor,
+        positions: torch.Tensor,
+        boundaries: torch.Tensor | None = None,
+        is_encoder: bool = False,
+        late: bool = False,  # read the tensors after the pass, which a graph's launch then hides
+    ) -> None:
         rows = positions.shape[-1]
-        if not sum(span.length for span in spans) <= min(rows, ids.numel()):
+        if boundaries is None and not sum(span.length for span in spans) <= min(rows, ids.numel()):
             raise ValueError(f"the requests hold more tokens than the {rows} rows of the batch")
-        self.grid = Grid(1, rows)
-        self._spans = spans
-        self._ids = HostCopy(ids.reshape(-1)[:rows])
-        self._positions = HostCopy(positions) if positions.numel() == rows else None
-        if self._positions is None and any(span.start is None for span in spans):
+        if positions.numel() != rows and any(span.start is None for span in spans):
             raise ValueError(f"positions of shape {tuple(positions.shape)} give no starts")
+        self.grid = Grid(1, rows)
+        self.is_idle = bool(spans) and not any(s.history and s.history.sampled for s in spans)
+        self._spans, self._is_encoder = spans, is_encoder
+        self._tensors = [
+            ids.reshape(-1)[:rows],
+            positions if positions.numel() == rows else None,
+            boundaries,
+        ]
+        self._copies: list[HostCopy | None] = []
+        if not late:
+            self.finish(None)
+
+    def finish(self, output: object) -> None:
+        tensors, self._tensors = self._tensors, []
+        if tensors and not self.is_idle:
+            self._copies = [None if tensor is None else HostCopy(tensor) for tensor in tensors]
+
+    def resolve_if_free(self) -> None:
+        if self._copies:
+            super().resolve_if_free()
+
+    def guess(self) -> Tokens:
+        return _by_position(self._spans, self.grid.length) if self._spans else super().guess()
 
     def resolve(self) -> Tokens:
-        ids = self._ids.numpy().tolist()
-        positions = self._positions.numpy().reshape(-1) if self._positions else None
+        if self.is_idle:
+            return self.guess()
+        ids, positions, boundaries = (copy and copy.numpy().reshape(-1) for copy in self._copies)
+        assert ids is not None
         spans = self._spans or _spans_by_position(positions)
-        tables, row = [], 0
+        if boundaries is not None:
+            lengths = np.diff(boundaries).tolist()
+            spans = [span._replace(length=n) for span, n in zip(spans, lengths, strict=False)]
+        tokens, row = _by_position(spans, self.grid.length), 0
         for sequence, (history, length, start) in enumerate(spans):
-            first = start if positions is None else int(positions[row])
-            if history is None:
-                tables.append(padding_tokens(length, sequence))
-            else:
-                tables.append(history.feed(ids[row : row + length], first or 0, sequence))
+            if history is not None and history.sampled and length:
+                own, first = (
+                    ids[row : row + length].tolist(),
+                    start if positions is None else int(positions[row]),
+                )
+                tokens.table[row : row + length] = (
+                    history.feed_encoder(own, sequence)
+                    if self._is_encoder
+                    else history.feed(own, first or 0, sequence)
+                )
             row += length
-        tables.append(padding_tokens(self.grid.length - row))
-        requests = tuple(span.history.request if span.history else "" for span in self._spans)
-        return Tokens(np.concatenate(tables), requests, schedule=self._schedule(len(spans), row))
+        tokens.requests, tokens.schedule = (
+            tokens.requests * bool(self._spans),
+            self._schedule(len(spans), row),
+        )
+        return tokens
 
     def _schedule(self, sequences: int, tokens: int) -> Schedule:
         histories = [span.history for span in self._spans]
@@ -125,7 +192,31 @@ def feed_without_requests(ids: torch.Tensor, positions: torch.Tensor) -> PackedF
     return PackedFeed([], ids, positions)
 
 
+def is_encoder(root: Module) -> bool:
+    """Both engines' attention layers say whether a token sees those after it."""
+    kinds = (peek(module, "attn_type") for module in root.modules())
+    names = {getattr(kind, "value", kind) for kind in kinds if kind is not None}
+    return names == {"encoder_only"}
+
+
+def _by_position(spans: list[Span], rows: int) -> Tokens:
+    histories, lengths, starts = zip(*spans, strict=True)
+    ends = np.minimum(np.cumsum(lengths), rows)
+    firsts = np.array([start or 0 for start in starts])
+    table = tokens_by_position(firsts, np.diff(ends, prepend=0), rows)
+    if None in histories:
+        own = [n for n, history in enumerate(histories) if history is None]
+        table["flags"][np.isin(table["sequence"], own)] = TokenFlag.PADDING
+    sampled = [history is None or history.sampled for history in histories]
+    requests = tuple(history.request if history else "" for history in histories)
+    return Tokens(table, requests, sampled=None if all(sampled) else np.array(sampled))
+
+
 def _spans_by_position(positions: NDArray[np.int64] | None) -> list[Span]:
     assert positions is not None
     edges = [0, *(np.flatnonzero(np.diff(positions) != 1) + 1).tolist(), len(positions)]
-    return [Span(History("", ()), stop - start) for start, stop in pairwise(edges)]
+    spans = [Span(History("", ()), stop - start) for start, stop in pairwise(edges)]
+    for span in spans:
+        assert span.history is not None
+        span.history.sampled = True  # with no prompt to draw by
+    return spans

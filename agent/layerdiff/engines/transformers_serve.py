@@ -1,11 +1,13 @@
 """`transformers serve`, and continuous batching wherever else Hugging Face runs it."""
 
 import threading
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from torch import Tensor
 from torch.nn import Module
 
-from layerdiff.capture.model.adapter import Continuation, Feed, Tokens
+from layerdiff.capture.model.adapter import CapturedCall, Continuation, Feed, Tokens
 from layerdiff.capture.stream.unseen import report_unseen
 from layerdiff.engines.default import DefaultAdapter
 from layerdiff.engines.packed import Histories, History, PackedFeed, Span, feed_without_requests
@@ -24,6 +26,16 @@ class Progress(threading.local):
     fed = False
 
 
+class CapturedBatch(NamedTuple):
+    adapter: "TransformersAdapter"
+    ids: Tensor
+    positions: Tensor
+    is_rehearsal: bool = False
+
+    def feed(self) -> Feed | None:
+        return self.adapter.batch_feed(self.ids, self.positions, late=True)
+
+
 class RequestFeed(Feed):
     """An ordinary pass, all of whose sequences belong to one request."""
 
@@ -33,6 +45,9 @@ class RequestFeed(Feed):
 
     def finish(self, output: object) -> None:
         self._feed.finish(output)
+
+    def guess(self) -> Tokens:
+        return self._feed.guess()
 
     def resolve(self) -> Tokens:
         tokens = self._feed.tokens
@@ -75,15 +90,26 @@ class TransformersAdapter(DefaultAdapter):
         if cache == "HookedDummyCache":  # a pass that sizes the real cache
             return None
         if module is model.root and (self._progress.batch or cache == "PagedAttentionCache"):
-            return self._packed(kwargs)
+            return self.batch_feed(kwargs["input_ids"], kwargs["position_ids"])
         feed = super().feed(model, module, args, kwargs)
         if isinstance(feed, Feed) and self._progress.request is not None:
             return RequestFeed(feed, self._progress.request)
         return feed
 
-    def _packed(self, kwargs: dict[str, Any]) -> Feed | None:
+    def capture(
+        self,
+        model: "Model",
+        module: Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        keep: Callable[[Tensor], Tensor],
+    ) -> CapturedCall | Continuation | None:
+        if module is model.root and self._progress.batch is not None:
+            return CapturedBatch(self, keep(kwargs["input_ids"]), keep(kwargs["position_ids"]))
+        return super().capture(model, module, args, kwargs, keep)
+
+    def batch_feed(self, ids: Tensor, positions: Tensor, late: bool = False) -> Feed | None:
         self._progress.fed = True
-        ids, positions = kwargs["input_ids"], kwargs["position_ids"]
         if self._progress.batch is None:
             self._engine.give_up("its batch was not found")
         elif _is_warm_up(self._progress.batch):
@@ -95,11 +121,11 @@ class TransformersAdapter(DefaultAdapter):
                     for entry in self._progress.batch
                     if entry.query_length
                 ]
-                return PackedFeed(spans, ids, positions)
+                return PackedFeed(spans, ids, positions, late=late)
             except Exception as error:
                 pass_on_interrupt(error)
                 self._engine.give_up(repr(error))
-        return feed_without_requests(ids, positions)
+        return None if late else feed_without_requests(ids, positions)
 
     def _computing(self, runner: Any, *_: Any, **__: Any) -> Watching:
         source = runner.inputs_and_outputs
@@ -112,8 +138,8 @@ class TransformersAdapter(DefaultAdapter):
         self._progress.batch = None
         if is_real and runner.pad_inputs and not self._progress.fed:
             report_unseen(
-                "Continuous batching replays CUDA graphs or compiled code, which is not recorded.",
-                "Start it with --no-cb-use-cuda-graph and without --compile to record every step.",
+                "Continuous batching runs compiled code, which is not recorded.",
+                "Start it without --compile to record every step.",
             )
 
     def _serving(self, runner: Any) -> Watching:

@@ -47,6 +47,10 @@ class Batch:
     def rows(self) -> int:
         return int(self.results.reserve_rows(0))
 
+    @property
+    def nbytes(self) -> int:
+        return self.rows * ROW.itemsize
+
     def add_logits(self, tensor: Tensor, width: int) -> int:
         """Take each row's top entries and log-sum-exp, and return the index of the first."""
         if (first := self.results.add_logits(tensor, width)) >= 0:

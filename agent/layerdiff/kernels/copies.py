@@ -11,7 +11,7 @@ import torch
 # One line of the probes' table. Addresses and strides are in bytes.
 COPY = np.dtype(
     [
-        ("probe", "<i8"),  # the number of its probe's first line
+        ("probe", "<i8"),  # its graph's serial times TABLE_LINES, plus its probe's first line
         ("source", "<i8"),
         ("target", "<i8"),
         ("picks", "<i8"),  # the address of the rows' numbers, or 0 for the first rows
@@ -25,6 +25,7 @@ COPY = np.dtype(
         ("item_bytes", "<i8"),
     ]
 )
+TABLE_LINES = 1 << 13
 COPIES_PER_PROBE = 4
 _Strides = tuple[int, tuple[int, int]]
 

@@ -6,7 +6,7 @@ A graph fixes a kernel's arguments for good. The table can change before each re
 import triton
 import triton.language as tl
 
-from layerdiff.kernels.copies import COPY
+from layerdiff.kernels.copies import COPY, TABLE_LINES
 
 WORDS = tl.constexpr(COPY.itemsize // 8)
 PROBE, SOURCE, TARGET, PICKS, ROWS, ROW_BYTES = (
@@ -17,20 +17,21 @@ ROW_RUN, ROW_STRIDES, ITEM_RUN, ITEM_STRIDES, ITEM_BYTES = (
     tl.constexpr(COPY.fields[name][1] // 8)
     for name in ("row_run", "row_strides", "item_run", "item_strides", "item_bytes")
 )
+LINES = tl.constexpr(TABLE_LINES)
 BLOCK = tl.constexpr(1024)
 
 
-@triton.jit(do_not_specialize=["table", "first"])
-def copy_rows(table, first: tl.int32):
+@triton.jit(do_not_specialize=["table", "number"])
+def copy_rows(table, number: tl.int64):
     """The grid is (parts of a row, rows, copies). It loops where it is too small."""
-    copy = table + (first + tl.program_id(2)) * WORDS
+    copy = table + (number % LINES + tl.program_id(2)) * WORDS
     probe, count, size = tl.load(copy + PROBE), tl.load(copy + ROWS), tl.load(copy + ROW_BYTES)
     base, target, picks = tl.load(copy + SOURCE), tl.load(copy + TARGET), tl.load(copy + PICKS)
     run = tl.load(copy + ROW_RUN).to(tl.int32)
     outer, inner = tl.load(copy + ROW_STRIDES), tl.load(copy + ROW_STRIDES + 1)
     item_run = tl.load(copy + ITEM_RUN)
     place = tl.program_id(1)
-    while (probe == first) & (place < count):
+    while (probe == number) & (place < count):
         row = place
         if picks != 0:
             row = tl.load(picks.to(tl.pointer_type(tl.int64)) + place).to(tl.int32)

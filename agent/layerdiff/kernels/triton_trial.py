@@ -34,6 +34,7 @@ class FusedKernel:
         self.trusted = False
         self._name = f"{str(dtype).removeprefix('torch.')} on {device}"
         self._trial: Download | None = None
+        self._spans_kernel: Any = None
         try:
             with on_stream(stream):
                 self._trial = Download(self._run_both(sample_rows(device, dtype)), stream)
@@ -55,6 +56,27 @@ class FusedKernel:
         address = 0 if picks is None else picks.data_ptr()
         sizes = (width, start, stop - start, width * as_one_row)
         self._kernel[grid](tensor, address, results, first, *sizes, OPTIONS["LINES"])
+
+    def launch_spans(self, typed: Tensor, spans: Tensor, results: Tensor, rows: int) -> None:
+        """Summarize many tensors of the dtype of `typed`. None has more rows than `rows`."""
+        self._spans_kernel[rows, len(spans), 1](typed, spans, results, OPTIONS["LINES"])
+
+    @isolated
+    def try_spans(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Put `launch_spans` on trial too. This waits for the device."""
+        from layerdiff.kernels.triton_kernel import summarize_spans
+
+        self.judge()
+        if self.trusted and self._spans_kernel is None:
+            sample = sample_rows(device, dtype)
+            span = [sample.data_ptr(), sample[0].nbytes, _SAMPLE_WIDTH, _SAMPLE_ROWS, 0]
+            spans, expected = torch.tensor([span], device=device), torch_ops.summarize(sample)
+            results = torch.zeros_like(expected)
+            compiled = summarize_spans[1, 1](sample, spans, results, **OPTIONS)
+            self._spans_kernel = summarize_spans if compiled is None else compiled
+            self.launch_spans(sample, spans, results, _SAMPLE_ROWS)
+            if not agree(*(n.cpu().numpy().view(ROW)[:, 0] for n in (results, expected))):
+                self.give_up("its results on a stage differ from those of torch operators")
 
     def judge(self) -> None:
         """Wait for the trial, if it is still open."""

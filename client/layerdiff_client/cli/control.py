@@ -12,6 +12,7 @@ _TEXT_FLAGS = {
     "steps": "STEPS",
     "full": "RULES",
     "filter": "EXPRESSION",
+    "sample": "SHARE",
 }
 _ENABLED = {"on": True, "off": False}
 

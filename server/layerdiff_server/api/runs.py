@@ -12,6 +12,7 @@ from layerdiff_core.frame import FrameKey, HexId, Name
 from layerdiff_core.report import Verdict
 from layerdiff_core.rules import Rules
 from layerdiff_core.steps import Steps
+from layerdiff_core.typed_text import parse_share
 from layerdiff_server.api.routing import api_router, binary
 from layerdiff_server.store import frames, listing, runs, transfer
 from layerdiff_server.web.dependencies import Admin, Paging, Reader, RunInPath, SenderOrReader
@@ -90,6 +91,7 @@ def change_control(ctx: Admin, run: RunInPath, change: ControlChange) -> Control
         Rules.parse(rules or "")
     Steps.parse(change.steps or "")
     ContextFilter.parse(change.filter or "")
+    parse_share("1" if change.sample is None else change.sample)
     return runs.change_control(ctx.store, ctx.run_in_path(run), change)
 
 

@@ -10,13 +10,16 @@ from numpy.typing import NDArray
 from layerdiff.capture.assemble.distinct import CACHED_ROWS, DistinctTensors, take
 from layerdiff.capture.assemble.layouts import Planner
 from layerdiff.capture.assemble.plan import Plan, Source
-from layerdiff.capture.assemble.thinning import NONFINITE_ROWS, Thinner, is_nonfinite
-from layerdiff.capture.assemble.tokens import Places, TokenTable
+from layerdiff.capture.assemble.thinning import Thinner, is_nonfinite
+from layerdiff.capture.assemble.unsampled import without_unsampled
 from layerdiff.capture.model.adapter import Continuation, Feed, Grid, Tokens
 from layerdiff.capture.state.weak import ByIdentity
 from layerdiff.capture.trace import whole
+from layerdiff.capture.trace.row_choice import NONFINITE_ROWS, RowChoice
 from layerdiff.capture.trace.tape import Chunk
+from layerdiff.capture.trace.tokens import Places, TokenTable
 from layerdiff_core.records import TOKEN, UNMAPPED, ContextValue, Layout, Pass, TokenFlag
+from layerdiff_core.schedule import Schedule
 
 _PASS_ROWS = 900_000  # leaves a frame room for the rows with NaN, and for whole tensors
 _CACHED_PLANS = 64
@@ -36,6 +39,10 @@ class PendingPass:
     stray: bool = False  # one call outside a pass; its neighbours may join it
     continuation: Continuation | None = None
     initial_context: dict[str, ContextValue] = field(default_factory=dict)
+    budget: int = 0  # of tokens, or 0 for none
+    one_in: int = 1
+    choice: RowChoice | None = None
+    replayed: bool = False  # some of its calls ran in a CUDA graph
     dropped: bool = False  # the queue had no room for a chunk
     failed: bool = False  # a chunk raised
     chunks: list[Chunk] = field(default_factory=list)  # of a stray, which waits to be whole
@@ -49,18 +56,20 @@ class PendingPass:
 
 
 class Assembly:
-    def __init__(self, pending: PendingPass, budget: int, one_in: int) -> None:
+    def __init__(self, pending: PendingPass) -> None:
         self.contents = DistinctTensors()
         self._fed = pending.feed.tokens if pending.feed else Tokens(np.zeros(0, TOKEN))
         self._grid = pending.feed.grid if pending.feed else _NO_GRID
         self._tokens = TokenTable(self._fed.table, self._grid, pending.step)
-        self._thinner = Thinner(self._tokens, budget, one_in)
+        self._thinner = Thinner(self._tokens, pending.budget, pending.one_in, bool(pending.choice))
 
-    def absorb(self, chunks: list[Chunk]) -> None:
+    def absorb(self, chunks: list[Chunk], choice: RowChoice | None) -> None:
+        if choice is not None:
+            self._tokens.picks = choice.picks
         self.contents.absorb(chunks, self._thinner)
 
-    def finish(self, pending: PendingPass, allowance: whole.Allowance) -> tuple[Pass, int]:
-        """The pass, and how many of its tensors could not be kept whole."""
+    def finish(self, pending: PendingPass, allowance: whole.Allowance) -> tuple[Pass | None, int]:
+        """The pass, if a request of it is sampled, and how many tensors were not kept whole."""
         contents, tokens = self.contents, self._tokens
         contents.close()
         plan, order = self._plan(pending)
@@ -78,7 +87,7 @@ class Assembly:
             top=contents.top,
             context=pending.context | self._fed.context,
             requests=self._fed.requests,
-            schedule=self._fed.schedule,
+            schedule=_replayed(self._fed.schedule) if pending.replayed else self._fed.schedule,
             conditions=self._fed.conditions,
             time=pending.began_at,
         )
@@ -86,35 +95,59 @@ class Assembly:
         if (total := int(plan.layout.row_starts[-1])) > _PASS_ROWS:
             longest = max(spec.rows for spec in plan.layout.tensors)
             self._thinner.lower_budget(longest * _PASS_ROWS // total)
-        if contents.held is not None or not self._thinner.kept().all():
+        self._leave_out(item, plan, pending.choice)
+        dropped = ~self._thinner.kept()
+        real = item.tokens["flags"] & TokenFlag.PADDING == 0
+        unwanted = bool((item.axes[:, dropped] >= 0).any()) or (
+            dropped.any() and not pending.choice
+        )
+        if contents.held is not None or unwanted:
             stored = self._thin(item, plan)
         elif order is not None:
             item.rows = take(contents.rows, order)
+        if dropped.any():
+            item.tokens = item.tokens.copy()
+            item.tokens["flags"][dropped & real] |= np.uint32(TokenFlag.THINNED)
         if pending.salt:
             item.tokens = _salted(item.tokens, pending.salt)
         copies = [
             (plan.tensor_at[at], c) for at, c in pending.copies.items() if at in plan.tensor_at
         ]
-        return item, whole.pack(item, copies, stored, allowance) if copies else 0
+        sampled = self._fed.sampled
+        if sampled is not None and not sampled.any():
+            return None, 0
+        refused = whole.pack(item, copies, stored, allowance) if copies else 0
+        return item if sampled is None else without_unsampled(item, sampled), refused
+
+    def _leave_out(self, item: Pass, plan: Plan, choice: RowChoice | None) -> None:
+        """Tokens that were not chosen, whose request is not sampled, or that a stage cut off."""
+        if choice is None and self._fed.sampled is None:
+            return
+        kept = self._fed.wanted(item.tokens)
+        if choice is not None:
+            kept &= choice.kept(len(kept))
+        for axis, places in zip(plan.axes, item.axes, strict=True):
+            if axis.subset is not None and axis.subset.axis is None:
+                whole_axis = self._tokens.widened(self._tokens.places(axis._replace(subset=None)))
+                kept &= (places >= 0) | (whole_axis < 0)
+        self._thinner.restrict(kept)
 
     def _plan(self, pending: PendingPass) -> tuple[Plan, NDArray[np.int64] | None]:
         """The plan, and which distinct row each of its rows is, unless they are in order."""
         contents, grid = self.contents, self._grid
         two_sided = bool(grid.length and (grid.encoder_length or grid.samples))
         key = None
-        if (
-            len(contents.call_logs) == 1
-            and contents.size <= CACHED_ROWS
-            and not pending.continuation
-        ):
-            call_log = contents.call_logs[0]
-            tags = (*pending.context.items(),) if call_log.has_context else ()
-            key = (call_log, tuple(contents.numbers), two_sided, tags)
+        if contents.size <= CACHED_ROWS and not pending.continuation:
+            has_context = any(call_log.has_context for call_log in contents.call_logs)
+            tags = (*pending.context.items(),) if has_context else ()
+            key = (*contents.call_logs, tuple(contents.numbers), two_sided, tags)
             if (cached := _plans.get(key)) and cached[0].fits(contents):
                 return cached
         sources = _last_outputs.get(pending.feed) if pending.continuation else None
         trust_shapes = pending.continuation is None or pending.continuation.same_rows
-        planner = Planner(contents, self._tokens, two_sided, sources or [], trust_shapes)
+        planner = Planner(
+            contents, self._tokens, two_sided, sources or [], trust_shapes, bool(pending.choice)
+        )
         plan = planner.plan(pending.initial_context, pending.context)
         numbers = [
             number for tensor in plan.tensors for number in tensor.contents[1:] or tensor.contents
@@ -175,10 +208,11 @@ class Assembly:
         item.axes = np.array(places, np.int32).reshape(len(places), len(item.tokens))
         item.rows = take(contents.rows, np.concatenate([nothing, *rows]))
         item.top = take(contents.top, np.concatenate([nothing, *top]))
-        item.tokens = item.tokens.copy()
-        thinned = ~thinner.kept() & (item.tokens["flags"] & TokenFlag.PADDING == 0)
-        item.tokens["flags"][thinned] |= np.uint32(TokenFlag.THINNED)
         return stored
+
+
+def _replayed(schedule: Schedule | None) -> Schedule:
+    return (schedule or Schedule()).model_copy(update={"graph": True})
 
 
 def _salted(tokens: NDArray[np.void], salt: int) -> NDArray[np.void]:

@@ -64,7 +64,7 @@ class CallLog:
         self.sources = [at_row[repeats[n]] if n in repeats else next(stored) for n in range(count)]
 
 
-_cached_log = lru_cache(maxsize=32)(CallLog)
+_cached_log = lru_cache(maxsize=128)(CallLog)  # a piecewise graph has a log for each layer
 
 
 class DistinctTensors:
@@ -124,11 +124,11 @@ def take(rows: Rows, indices: NDArray[np.int64]) -> Rows:
     return rows.view(f"V{rows.itemsize}").take(indices).view(rows.dtype)
 
 
-def _collected(chunks: list[Chunk]) -> tuple[list[Any], Rows, Rows]:
+def _collected(chunks: list[Chunk]) -> tuple[Sequence[Any], Rows, Rows]:
     """One log and its summaries. Small chunks, such as dumps, cost far less together."""
     if len(chunks) == 1:
-        return chunks[0].log, *chunks[0].batch.collect()
-    parts = [chunk.batch.collect() for chunk in chunks]
+        return chunks[0].log, *chunks[0].summaries.collect()
+    parts = [chunk.summaries.collect() for chunk in chunks]
     log, first_row = [], 0
     for chunk, (rows, _) in zip(chunks, parts, strict=True):
         log += [entry + first_row if type(entry) is int else entry for entry in chunk.log]

@@ -14,10 +14,10 @@ from layerdiff.capture.assemble.plan import (
     call_of,
     spec_of,
 )
-from layerdiff.capture.assemble.tokens import Places, TokenTable, find_rows
 from layerdiff.capture.model.module_info import ModuleInfo
 from layerdiff.capture.state.context import difference, laid_over
 from layerdiff.capture.trace.tape import RETURN
+from layerdiff.capture.trace.tokens import Places, TokenTable, find_rows
 from layerdiff.capture.trace.views import TOKENS, Axis, TensorView
 from layerdiff_core.records import UNMAPPED, ContextValue, Layout
 
@@ -36,7 +36,9 @@ class Planner:
         two_sided: bool,
         sources: list[Source],
         trust_shapes: bool,
+        rows_were_chosen: bool,
     ) -> None:
+        self._partial = rows_were_chosen  # so a picked row's source may not have been read
         self._contents, self._tokens, self._sources = contents, tokens, sources
         self._two_sided, self._trust_shapes = two_sided, trust_shapes
         self._calls: list[PlannedCall] = []
@@ -57,9 +59,9 @@ class Planner:
         returned = False
         for place, entry in enumerate(log):
             if type(entry) is ModuleInfo:
-                call = running = self._begin(entry, running)
+                call = running = self._begin(entry, self._enclose(entry, running))
                 returned = False
-            elif entry is RETURN and running is not None:
+            elif entry is RETURN and (running := self._enclose(None, running)) is not None:
                 call, running, returned = running, running.parent, True
             elif type(entry) is tuple and call is not None:
                 call.context = difference(own, laid_over(initial, entry))
@@ -77,6 +79,17 @@ class Planner:
                 (call.outputs if returned else call.inputs).append((slot, tensor))
                 tensor_at[place - 1] = tensor.index
         return self._finish(tensor_at)
+
+    def _enclose(self, info: ModuleInfo | None, running: PlannedCall | None) -> PlannedCall | None:
+        """Begin and end the calls that compiled code hides, and that its probes imply."""
+        wanted = info.enclosing if info else ()
+        while running is not None and running.info.is_implied and running.info not in wanted:
+            running = running.parent
+        for outer in wanted:
+            # A call that was seen, such as the root's, already stands for those around it.
+            if running is None or len(outer.path) > len(running.info.path):
+                running = self._begin(outer, running)
+        return running
 
     def _begin(self, info: ModuleInfo, parent: PlannedCall | None) -> PlannedCall:
         in_tower = info.encoder or (parent is not None and parent.in_tower)
@@ -194,9 +207,8 @@ class Planner:
                 continue
             self._probes.append((content, tensor.contents[0]))
             source = self._contents.hashes_of(tensor.contents[0])
-            if (source == hashes[0]).any() and (
-                axis := self._find(hashes, source, self._places(tensor.axis))
-            ):
+            may_hold = (source == hashes[0]).any() or (self._partial and not view.split.token_axis)
+            if may_hold and (axis := self._find(hashes, source, self._places(tensor.axis))):
                 return axis
         for width, source, places in self._sources:
             if width == view.width and (axis := self._find(hashes, source, places)):
@@ -206,8 +218,11 @@ class Planner:
     def _find(
         self, hashes: NDArray[np.uint64], source: NDArray[np.uint64], places: Places
     ) -> Axis | None:
+        held = np.isin(hashes, source)
+        if not (held.any() if self._partial else held.all()):
+            return None
         found = find_rows(hashes, source, places, self._tokens.table)
-        if found is None or (found < 0).all():
+        if (found < 0).all():
             return None
         self._found.append(found)
         return Axis("found", len(self._found) - 1)
@@ -216,6 +231,8 @@ class Planner:
         return self._found[axis.size] if axis.kind == "found" else self._tokens.places(axis)
 
     def _add(self, view: TensorView, contents: list[int], axis: Axis | None) -> PlannedTensor:
+        if axis is not None and axis.kind != "found":
+            axis = axis._replace(subset=view.split.subset)
         tensor = PlannedTensor(len(self._tensors), view, contents, axis)
         if view.logits:
             tensor.top, self._tops = self._tops, self._tops + view.split.rows
@@ -253,4 +270,7 @@ def _routes_rows(call: PlannedCall) -> bool:
 
 
 def _shared_axis(tensor: PlannedTensor, view: TensorView) -> Axis | None:
-    return tensor.axis if tensor.view.split.rows == view.split.rows and view.shape else None
+    own, other = tensor.view.split, view.split
+    return (
+        tensor.axis if (own.rows, own.subset) == (other.rows, other.subset) and view.shape else None
+    )

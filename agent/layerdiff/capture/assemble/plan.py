@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerdiff.capture.assemble.distinct import DistinctTensors
-from layerdiff.capture.assemble.tokens import Places
 from layerdiff.capture.model.module_info import ModuleInfo
 from layerdiff.capture.state.context import Context
+from layerdiff.capture.trace.tokens import Places
 from layerdiff.capture.trace.views import Axis, TensorView
 from layerdiff_core import limits
 from layerdiff_core.records import Call, Layout, Segment, TensorSpec

@@ -1,36 +1,41 @@
 """Keeps a long pass within budget. Tokens with the lowest names stay, so two runs keep the same."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from layerdiff.capture.assemble.tokens import Places, TokenTable
+from layerdiff.capture.trace.row_choice import NONFINITE_ROWS, Mask, by_priority
+from layerdiff.capture.trace.tokens import Places, TokenTable
 from layerdiff.capture.trace.views import Axis, TensorView
 from layerdiff_core.records import TokenFlag
 from layerdiff_core.rows import Rows
 
-Mask = NDArray[np.bool_]
-
-NONFINITE_ROWS = 64  # of one tensor's thinned rows; once NaN has spread, it is in all of them
 _HIGHEST_NAME = (1 << 64) - 1
 
 
 class Thinner:
-    def __init__(self, tokens: TokenTable, budget: int, one_in: int) -> None:
+    def __init__(self, tokens: TokenTable, budget: int, one_in: int, chosen: bool) -> None:
+        self._chosen = chosen  # the pass's own tokens were thinned before they were read
         self.budget = budget if budget > 0 else 1 << 62
         self._tokens, self._one_in = tokens, max(one_in, 1)
         self._kept: list[Mask] = []
+        self._allowed: Mask | None = None
         self._rows: dict[tuple[Axis, int], Mask] = {}
 
     def may_thin(self, rows: int) -> bool:
-        return self._one_in > 1 or rows > self.budget or len(self._tokens.groups[0]) > self.budget
+        too_many = not self._chosen and len(self._tokens.groups[0]) > self.budget
+        return self._one_in > 1 or rows > self.budget + NONFINITE_ROWS * self._chosen or too_many
+
+    def restrict(self, kept: Mask) -> None:
+        """Leave out more tokens. The mask covers the whole table."""
+        self._allowed = kept
 
     def lower_budget(self, budget: int) -> None:
-        self.budget, self._kept = max(1, min(budget, self.budget)), []
+        self.budget, self._kept, self._chosen = max(1, min(budget, self.budget)), [], False
 
     def kept(self) -> Mask:
         """Which tokens stay. Each group of the table has a budget of its own."""
         self._kept += [self._choose(group) for group in self._tokens.groups[len(self._kept) :]]
-        return np.concatenate(self._kept)
+        kept = np.concatenate(self._kept)
+        return kept if self._allowed is None else kept & self._allowed
 
     def rows_kept(self, places: Places, count: int) -> Mask:
         rows = np.zeros(count + 1, bool)  # -1 lands in the spare place
@@ -45,7 +50,8 @@ class Thinner:
             split = view.split
             part = held[start : start + split.rows]
             part[np.flatnonzero(part)[NONFINITE_ROWS:]] = False
-            axes = [axis for axis in (split.token_axis, split.encoder_axis) if axis]
+            known = (split.token_axis, split.encoder_axis)
+            axes = [axis._replace(subset=split.subset) for axis in known if axis]
             for axis in axes:
                 if (axis, split.rows) not in self._rows:
                     self._rows[axis, split.rows] = self.rows_kept(
@@ -58,20 +64,16 @@ class Thinner:
         return held
 
     def _choose(self, tokens: Rows) -> Mask:
-        if self._one_in == 1 and len(tokens) <= self.budget:
+        within = len(tokens) <= self.budget or (self._chosen and tokens is self._tokens.groups[0])
+        if self._one_in == 1 and within:
             return np.ones(len(tokens), bool)
         names, flags = tokens["name"], tokens["flags"]
         real = flags & TokenFlag.PADDING == 0
         # Samples share their names, so without this a model with one row a sample could keep none.
         only = (flags & TokenFlag.ANONYMOUS != 0) & (tokens["position"] == 0)
         kept: Mask = real & (only | (names <= np.uint64(_HIGHEST_NAME // self._one_in)))
-        if kept.sum() > self.budget:
-            # A sequence's last token is often the only one with logits.
-            indices = np.flatnonzero(real)
-            last = np.zeros(len(tokens), bool)
-            last[indices[np.diff(tokens["sequence"][indices].astype(np.int64), append=-1) != 0]] = 1
-            order = np.lexsort((names, ~last, ~kept))
-            kept[order[self.budget :]] = False
+        if not within:
+            kept[by_priority(tokens, real, kept)[self.budget :]] = False
         return kept
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from layerdiff.capture.hooks import nan_watch
 from layerdiff.capture.hooks.compiled import guard
-from layerdiff.capture.hooks.recording import Origin, Recording
+from layerdiff.capture.hooks.recording import Origin, Recording, choose_rows
 from layerdiff.capture.model import models
 from layerdiff.capture.model.adapter import Continuation, Feed, adapters
 from layerdiff.capture.model.models import Model
@@ -19,6 +20,7 @@ from layerdiff.capture.state.switches import switches
 from layerdiff.capture.state.threads import clock, thread
 from layerdiff.capture.stream import writer
 from layerdiff.capture.stream.unseen import report_scripted
+from layerdiff.capture.trace.graph_tape import GraphTape
 from layerdiff.capture.trace.tape import Tape
 from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.notices import warn_once
@@ -30,10 +32,14 @@ class OpenPass:
 
     feed: Feed | None = None
     recording: Recording | None = None
+    watched: tuple[Origin, ModuleInfo] | None = None  # its output is checked for NaN
+    captured: tuple[GraphTape, ModuleInfo] | None = None
 
 
 class _Latest(threading.local):
     origin: Origin | None = None  # of the running pass, or of the last one
+    model: Model | None = None  # of the running pass, even if that is an engine's warm-up
+    recording: Recording | None = None  # of the running pass
 
 
 latest = _Latest()
@@ -84,12 +90,16 @@ def begin(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Open
 def end(opened: OpenPass, output: Any, error: BaseException | None = None) -> None:
     try:
         if opened.recording is not None:
-            tape = opened.recording.tape
-            while tape.stack and not tape.interrupted:
-                tape.exit(output if len(tape.stack) == 1 else None)
-        thread.tape, thread.busy = False, True
+            _end_calls(opened.recording.tape, output)
+        if opened.captured is not None:
+            tape, info = opened.captured
+            _end_calls(tape, output)
+            tape.end_pass(info, nan_watch.main_output(output))
+        thread.tape, thread.busy, latest.recording = False, True, None
         if opened.feed is not None:
             opened.feed.finish(output)
+        if opened.watched is not None and (main := nan_watch.main_output(output)) is not None:
+            nan_watch.watch(*opened.watched, nan_watch.peaks_of(main))
         if opened.recording is not None:
             opened.recording.close(error)
         elif opened.feed is not None:
@@ -109,6 +119,14 @@ def info_of(tape: Tape, module: Module) -> ModuleInfo:
         pass_on_interrupt(error)
         warn_once("survey", f"{type(module).__name__} is not recorded: {error!r}.")
         return UNRECORDED
+
+
+def record_probe(module: Module, args: Any, kwargs: Any, output: Any) -> None:
+    """A call inside compiled code, seen once it has returned."""
+    tape = thread.tape
+    if tape and tape.model is not None and (info := tape.model.probe_info(module)).recorded:
+        tape.in_compiled_code = True
+        tape.around(info, lambda *_, **__: output, args, kwargs)
 
 
 def model_of(module: Module, root: Module | None = None) -> Model | None:
@@ -133,9 +151,41 @@ def _is_attached(module: Module) -> bool:
     return models.attachments.get(model.root) is not None
 
 
+def open_pass(model: Model, fed: Feed | Continuation | None, info: ModuleInfo | None) -> OpenPass:
+    """All of a pass's beginning that needs no module call. `info` is that of its top call."""
+    origin = latest.origin
+    if isinstance(fed, Feed):
+        fed.resolve_if_free()
+        origin = latest.origin = Origin(model, fed, clock.begin_pass(), switches.salt)
+    elif fed is None:
+        latest.origin = None
+    if fed is None or origin is None or origin.model is not model:
+        return OpenPass()
+    opened = OpenPass(fed if isinstance(fed, Feed) else None)
+    if not control.records(origin.step):
+        return opened
+    if isinstance(fed, Feed) and not fed.is_idle and (choice := choose_rows(model, fed)):
+        origin = latest.origin = origin._replace(choice=choice)
+    is_output = isinstance(fed, Continuation) or not fed.logits_follow
+    if info is not None and is_output and nan_watch.leaves_rows_unread(origin):
+        opened.watched = origin, info
+    if writer.current().describe(model):
+        report_scripted(model.root)
+    if not origin.feed.is_idle and (origin.choice is None or origin.choice.count):
+        continuation = fed if isinstance(fed, Continuation) else None
+        opened.recording = latest.recording = Recording(origin, continuation)
+    return opened
+
+
+def _end_calls(tape: Tape, output: Any) -> None:
+    while tape.stack and not tape.interrupted:
+        tape.exit(output if len(tape.stack) == 1 else None)
+
+
 def _begin(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpenPass | None:
+    latest.model = None
     # Checkpointing runs modules again during the backward pass.
-    if not guard.can_record() or torch._C._current_graph_task_id() != -1:
+    if not guard.can_record(thread.capture is not None) or torch._C._current_graph_task_id() != -1:
         return OpenPass()
     model = model_of(module)
     if model is None or model.muted:
@@ -146,23 +196,19 @@ def _begin(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ope
             return None
         clock.begin_pass()
         return OpenPass()
-    fed = _feed(model, module, args, kwargs)
-    origin = latest.origin
-    if isinstance(fed, Feed):
-        origin = latest.origin = Origin(model, fed, clock.begin_pass(), switches.salt)
-    elif fed is None:
-        latest.origin = None
-    if fed is None or origin is None or origin.model is not model:
-        return OpenPass()
-    opened = OpenPass(fed if isinstance(fed, Feed) else None)
-    if control.records(origin.step):
-        if model.choice is not control.current():
-            model.survey()
-        opened.recording = Recording(origin, fed if isinstance(fed, Continuation) else None)
-        if opened.recording.writer.describe(model):
-            report_scripted(model.root)
-        tape = thread.tape = opened.recording.tape
-        if (info := model.info(module)).recorded:
+    if model.choice is not control.current():
+        model.survey()
+    latest.model, info = model, model.info(module)
+    tape: Tape | None = thread.capture
+    if isinstance(tape, GraphTape):
+        tape.begin_part(model, model.adapter.capture(model, module, args, kwargs, tape.keep))
+        opened = OpenPass(captured=(tape, info))
+    else:
+        opened = open_pass(model, _feed(model, module, args, kwargs), info)
+        tape = opened.recording.tape if opened.recording else None
+    if tape is not None:
+        thread.tape = tape
+        if info.recorded:
             tape.enter(info, args, kwargs)
     return opened
 

@@ -1,19 +1,22 @@
 """One pass on its way from the model's thread to the background thread."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from layerdiff.capture.assemble.assembly import PendingPass
-from layerdiff.capture.model.adapter import Continuation, Feed
+from layerdiff.capture.model.adapter import Continuation, Feed, HostCopy
 from layerdiff.capture.model.models import Model
 from layerdiff.capture.model.module_info import UNRECORDED, ModuleInfo
 from layerdiff.capture.state import context, control
 from layerdiff.capture.state.switches import switches
 from layerdiff.capture.stream import writer
 from layerdiff.capture.trace.native_tape import new_tape
+from layerdiff.capture.trace.row_choice import FEWEST_TOKENS, RowChoice
 from layerdiff.capture.trace.tape import Chunk, Tape
 from layerdiff.capture.trace.views import TensorViews
 from layerdiff.capture.trace.whole import Keeper
 from layerdiff_core.records import ContextValue
+from layerdiff_core.rows import ROW
 
 
 class Origin(NamedTuple):
@@ -23,6 +26,25 @@ class Origin(NamedTuple):
     feed: Feed
     step: int
     salt: int
+    choice: RowChoice | None = None
+
+
+def choose_rows(model: Model, feed: Feed, always: bool = False) -> RowChoice | None:
+    """None where every row is wanted, and the queue has room for them."""
+    rules, tokens = control.current(), feed.grid.batch * feed.grid.length
+    budget = most = rules.pass_tokens or tokens
+    if rules.pass_tokens and tokens > FEWEST_TOKENS:
+        # A module has about two tensors. A device makes summaries faster than they are written,
+        # so it leaves room for the next pass. On a CPU, half of them are found to be repeats.
+        fit = writer.current().room // (2 * max(model.recorded_modules, 1) * ROW.itemsize)
+        shares = (1 / 3, 1 / 3) if HostCopy.saw_device else (1, 2)
+        budget, most = (min(budget, max(int(fit * share), FEWEST_TOKENS)) for share in shares)
+    if not (always or (tokens and (tokens > most or rules.sample < 1))):
+        return None
+    preview = feed.preview()
+    if not always and tokens <= most and (preview.sampled is None or preview.sampled.all()):
+        return None
+    return RowChoice(preview, feed.grid, budget)
 
 
 class Recording:
@@ -31,16 +53,16 @@ class Recording:
     def __init__(
         self, origin: Origin | int, continuation: Continuation | None = None, stray: bool = False
     ) -> None:
-        choice = control.current()
+        rules = control.current()
         self.writer = writer.current()
-        keeper = Keeper(self.writer.allowance, choice.full_on_nan)
+        keeper = Keeper(self.writer.allowance, rules.full_on_nan)
         if isinstance(origin, int):
             views = TensorViews(None)
-            self._pending = PendingPass("", origin, None, switches.salt, choice.context, stray=True)
+            self.pending = PendingPass("", origin, None, switches.salt, rules.context, stray=True)
         else:
             views = TensorViews(origin.feed.grid, origin.model.head_sizes)
-            values = context.laid_over(choice.context, context.current.get())
-            self._pending = PendingPass(
+            values = context.laid_over(rules.context, context.current.get())
+            self.pending = PendingPass(
                 origin.model.name,
                 origin.step,
                 origin.feed,
@@ -49,45 +71,53 @@ class Recording:
                 stray,
                 continuation,
             )
-        self._pending.initial_context = choice.context
-        if choice.filter is None:
-            self.tape = new_tape(views, keeper, self._hand_over)
+        self.pending.initial_context = rules.context
+        self.pending.budget, self.pending.one_in = rules.pass_tokens, rules.one_in
+        choice = self.pending.choice = None if isinstance(origin, int) else origin.choice
+        if rules.filter is not None:
+            self.tape: Tape = _FilteredTape(views, keeper, self._hand_over, self.pending.step)
         else:
-            self.tape = _FilteredTape(views, keeper, self._hand_over)
-            self.tape.step = self._pending.step
+            self.tape = (new_tape if choice is None else Tape)(views, keeper, self._hand_over)
+        if choice is not None:
+            self.tape.choose(choice)
         if isinstance(origin, int):
             self.tape.context = ()
         else:
             self.tape.model, self.tape.infos = origin.model, origin.model.infos.by_id
+            self.tape.continues = continuation is not None
 
     def close(self, error: BaseException | None = None) -> None:
         if self.tape.interrupted:
-            self.writer.abandon(self._pending)
+            self.writer.abandon(self.pending)
             del self.tape
             return
         self.tape.seal()
         if error is not None:
-            self._pending.context = self._pending.context | {"raised": type(error).__name__}
-        self.writer.add_pass(self._pending, self.tape.keeper, self.tape.lost)
+            self.pending.context = self.pending.context | {"raised": type(error).__name__}
+        self.writer.add_pass(self.pending, self.tape.keeper, self.tape.lost)
         del self.tape  # it refers back to this object, and may hold large copies
 
     def _hand_over(self, chunk: Chunk) -> None:
-        self.writer.add_chunk(self._pending, chunk)
+        self.writer.add_chunk(self.pending, chunk)
 
 
 def passes_filter(name: str, cls: str, step: int, tags: context.Context) -> bool:
-    choice = control.current()
-    if choice.filter is None:
+    rules = control.current()
+    if rules.filter is None:
         return True
     known: dict[str, ContextValue] = {"name": name, "cls": cls, "step": step}
     known["rank"] = writer.current().rank
-    return choice.filter.matches(known | context.laid_over(choice.context, tags))
+    return rules.filter.matches(known | context.laid_over(rules.context, tags))
 
 
 class _FilteredTape(Tape):
     """The context can change within a pass, so the filter is asked at each call."""
 
-    step = 0
+    def __init__(
+        self, views: TensorViews, keeper: Keeper, hand_over: Callable[[Chunk], None], step: int
+    ) -> None:
+        super().__init__(views, keeper, hand_over)
+        self.step = step
 
     def enter(
         self, info: ModuleInfo, args: Any, kwargs: Any, tags: context.Context | None = None

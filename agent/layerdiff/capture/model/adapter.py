@@ -1,9 +1,9 @@
 """What the agent must learn from whatever calls a model: which rows belong to which tokens."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -45,23 +45,57 @@ class Tokens:
     )
     context: dict[str, ContextValue] = field(default_factory=dict)
     schedule: Schedule | None = None
+    sampled: NDArray[np.bool_] | None = None  # by sequence, unless all are recorded
+
+    def wanted(self, table: Rows) -> NDArray[np.bool_]:
+        """Which of these tokens belong to a sampled request, and are not padding."""
+        real: NDArray[np.bool_] = table["flags"] & TokenFlag.PADDING == 0
+        return real if self.sampled is None else real & self.sampled[table["sequence"]]
 
 
 class Feed(ABC):
     """What one pass was fed. Building it must be quick, and must not wait for the device."""
 
     grid: Grid
+    is_idle = False  # it is known that none of its requests is sampled
+    logits_follow = False  # they come from a call of their own, after the pass
+    _tokens: Tokens | None = None
 
     def finish(self, output: object) -> None:  # noqa: B027
         """Called on the model's thread when the pass ends, with None if it raised."""
 
     @abstractmethod
     def resolve(self) -> Tokens:
-        """Called once on the background thread, in order, for unrecorded passes too."""
+        """Called once, in order, for unrecorded passes too. It may wait for the device."""
 
-    @cached_property
+    @property
     def tokens(self) -> Tokens:
-        return self.resolve()
+        if self._tokens is None:
+            self._tokens = self.resolve()
+        return self._tokens
+
+    def resolve_if_free(self) -> None:
+        """Resolve on the model's thread where that cannot wait, so that rows go by their names."""
+        if not HostCopy.saw_device and not self.is_idle:
+            self._tokens = self.tokens
+
+    def preview(self) -> Tokens:
+        """The tokens as far as they are known without waiting. Rows are chosen by it."""
+        return self._tokens if self._tokens and not HostCopy.saw_device else self.guess()
+
+    def guess(self) -> Tokens:
+        batch, length = self.grid.batch, self.grid.length
+        starts = np.full(batch, max(self.grid.key_length - length, 0))
+        return Tokens(tokens_by_position(starts, np.full(batch, length), batch * length))
+
+
+class CapturedCall(Protocol):
+    """A top-level call that was captured in a CUDA graph. Each replay makes a pass of it."""
+
+    is_rehearsal: bool  # its input is an engine's warm-up, so one more replay does no harm
+
+    def feed(self) -> Feed | None:
+        """Called before a replay. Only `Feed.finish` may read the graph's tensors."""
 
 
 class Continuation(NamedTuple):
@@ -78,6 +112,7 @@ class Adapter(ABC):
     """One way of calling models. One that raises is replaced by the default, with a warning."""
 
     name: str
+    replays_are_work = True  # an engine also replays graphs to warm up, and knows when it serves
 
     @abstractmethod
     def claims(self, module: Module) -> bool:
@@ -97,6 +132,20 @@ class Adapter(ABC):
     ) -> Feed | Continuation | None:
         """Read a top-level call. None skips it, as for warm-up, and counts no step."""
 
+    def capture(
+        self,
+        model: "Model",
+        module: Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        keep: Callable[[torch.Tensor], torch.Tensor],
+    ) -> CapturedCall | Continuation | None:
+        """Read a top-level call that is being captured. None if its replays begin no pass.
+
+        `keep` returns a tensor that, after each replay, holds what its argument held at this point.
+        """
+        return None
+
 
 # Asked in order about a module that is called at top level and is part of no known model.
 # `layerdiff.install` fills the list, and puts the default adapter, which claims all, last.
@@ -106,12 +155,15 @@ adapters: list[Adapter] = []
 class HostCopy:
     """A small tensor's values as they are now, copied without waiting for the device."""
 
+    saw_device = False  # some input of this process was not on the CPU
+
     @isolated
     def __init__(self, tensor: torch.Tensor) -> None:
         self._is_cpu = tensor.is_cpu
-        values = plain(tensor)
-        copy = values.to(torch.float32 if values.is_floating_point() else values.dtype, copy=True)
-        self._download = Download(copy, current_stream(copy.device))
+        HostCopy.saw_device |= not tensor.is_cpu
+        values, stream = plain(tensor), current_stream(tensor.device)
+        dtype = torch.float32 if values.is_floating_point() else values.dtype
+        self._download = Download(values.to(dtype, copy=stream is None), stream)
 
     def peek(self) -> Any:
         """The values as Python numbers if they need no wait, else None."""
@@ -141,4 +193,17 @@ def causal_tokens(
 def padding_tokens(count: int, sequence: int = 0) -> Rows:
     table = np.zeros(count, TOKEN)
     table["sequence"], table["flags"] = sequence, TokenFlag.PADDING
+    return table
+
+
+def tokens_by_position(starts: NDArray[Any], lengths: NDArray[Any], rows: int) -> Rows:
+    """Stand-ins for packed tokens whose ids are not known yet. Rows beyond them are padding."""
+    table = padding_tokens(rows)
+    real = table[: lengths.sum()]
+    real["sequence"], real["flags"] = np.repeat(np.arange(len(lengths)), lengths), 0
+    real["position"] = np.arange(len(real)) + np.repeat(
+        starts - lengths.cumsum() + lengths, lengths
+    )
+    # Multiples of the golden ratio spread evenly, so the lowest names cover the whole sequence.
+    real["name"] = real["position"].astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     return table

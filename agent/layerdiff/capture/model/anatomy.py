@@ -56,6 +56,20 @@ def logits_sources(root: Module, paths: dict[Module, str]) -> list[tuple[Module,
     return [*found, (root, vocabulary)] if vocabulary else found
 
 
+def is_linear(module: Module) -> bool:
+    """It multiplies by one matrix, so its input and output exist whatever a compiler fuses."""
+    if any(True for child in module.children() for _ in child.parameters()):
+        return False
+    if any(type(peek(module, name)) is int for name in ("num_embeddings", "num_experts")):
+        return False
+    # An engine may have packed the matrix away, and kept only its sizes.
+    sizes = (("in_features", "out_features"), ("input_size", "output_size"))
+    if any(all(type(peek(module, name)) is int for name in pair) for pair in sizes):
+        return True
+    matrices = [p for p in module.parameters(recurse=False) if _dimensions(p) > 1]
+    return len(matrices) == 1 and _dimensions(matrices[0]) == 2 and min(matrices[0].shape) > 1
+
+
 def is_pairwise(path: str) -> bool:
     return bool(_PAIRWISE.search(path.rpartition(".")[2]))
 

@@ -3,6 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -114,6 +115,16 @@ class Model:
                 self.infos.set(module, UNRECORDED)
         return info or UNRECORDED
 
+    def probe_info(self, module: Module) -> ModuleInfo:
+        """For a module in compiled code, where the calls around it cannot be seen."""
+        info = self.info(module)
+        if info.recorded and info not in self._probes:
+            around = (
+                self._implied.get(info.path[:at]) for at, c in enumerate(info.path) if c == "."
+            )
+            self._probes[info] = replace(info, enclosing=tuple(filter(None, around)))
+        return self._probes.get(info, info)
+
     def survey(self) -> None:
         """Find the modules, and apply the rules now in force."""
         root = self.root
@@ -142,7 +153,14 @@ class Model:
             owner = owners.get(module)
             if owner is None or not owner.is_alive or owner.root in paths or module is root:
                 owners.set(module, self)
-        if not any(info.recorded for info in infos.values()):
+        self._probes: dict[ModuleInfo, ModuleInfo] = {}
+        self._implied = {
+            info.path: replace(info, is_implied=True)
+            for module, info in infos.items()
+            if info.recorded and module._modules and type(module).forward is not Module.forward
+        }
+        self.recorded_modules = sum(info.recorded for info in infos.values())
+        if not self.recorded_modules:
             cls = type(root).__name__
             warn_once(cls, f"LAYERDIFF_INCLUDE and LAYERDIFF_EXCLUDE leave no module of {cls}.")
         elif self.has_state:

@@ -37,6 +37,8 @@ class ModuleInfo:
     pairwise: bool = False  # its rows are for pairs of positions, whatever their shape
     whole: bool = False
     sharding: Sharding | None = None
+    enclosing: tuple["ModuleInfo", ...] = ()  # of a probe: the modules around it, outermost first
+    is_implied: bool = False  # its call was not seen, only those of probes inside it
     is_plain: bool = field(init=False)  # its tensors need no more than a summary
 
     def __post_init__(self) -> None:

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 from layerdiff.capture.state.switches import switches
 from layerdiff_core import settings
 from layerdiff_core.context_filter import ContextFilter
-from layerdiff_core.globs import RuleError
 from layerdiff_core.notices import warn_once
 from layerdiff_core.records import ContextValue
 from layerdiff_core.rules import Rules
 from layerdiff_core.steps import Steps
+from layerdiff_core.typed_text import SettingError, parse_share
 
 _Value = TypeVar("_Value")
 
@@ -28,7 +28,13 @@ class Choice:
     steps: Steps
     filter: ContextFilter | None
     full_on_nan: bool
+    sample: float
+    pass_tokens: int
+    one_in: int
     context: dict[str, ContextValue]
+
+    def same_modules(self, other: "Choice") -> bool:
+        return (self.include, self.exclude) == (other.include, other.exclude)
 
 
 def current() -> Choice:
@@ -74,6 +80,9 @@ def _read() -> Choice:
         steps=_parsed(chosen, "steps", Steps.parse, settings.steps()),
         filter=_parsed(chosen, "filter", _filter, condition),
         full_on_nan=bool(chosen.get("full_on_nan", settings.flag("FULL_ON_NAN"))),
+        sample=_parsed(chosen, "sample", parse_share, settings.share("SAMPLE")),
+        pass_tokens=settings.integer("PASS_TOKENS"),
+        one_in=max(settings.integer("THIN"), 1),
         context=settings.parse_context(settings.given("CTX")),
     )
 
@@ -85,7 +94,7 @@ def _parsed(
         return otherwise
     try:
         return parse(chosen[key])
-    except RuleError as error:
+    except SettingError as error:
         message = f"LAYERDIFF_{key.upper()}={chosen[key][:100]!r} is ignored. {error}"
         warn_once(message, message)
         return otherwise

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Literal
 from layerdiff.capture.state.switches import switches
 
 if TYPE_CHECKING:
+    from layerdiff.capture.trace.graph_tape import GraphTape
     from layerdiff.capture.trace.tape import Tape
 
 
 class ThreadState(threading.local):
     # None outside a pass. False where nothing is captured: a pause, or a pass left unrecorded.
     tape: "Tape | Literal[False] | None" = None
+    capture: "GraphTape | None" = None  # while this thread captures a CUDA graph
     paused = False
     busy = False  # the agent is summarizing
 
@@ -39,10 +41,13 @@ class StepClock:
         self._begun = True
         return self.step
 
-    def begin_pass(self) -> int:
+    @property
+    def upcoming(self) -> int:
         """A model's pass begins a step, unless the user just began one for it."""
-        counts = switches.passes_count_steps()
-        self.step = step = self.step + (self._has_pass and counts)
+        return self.step + (self._has_pass and switches.passes_count_steps())
+
+    def begin_pass(self) -> int:
+        self.step = step = self.upcoming
         self._begun = self._has_pass = True
         return step
 

@@ -39,7 +39,6 @@ class Stream:
         self.allowance = whole.Allowance(settings.size("FULL_BYTES"))
         self.outbox: Outbox | None = None
         self._info = launch.run_info()
-        self._budget, self._one_in = settings.integer("PASS_TOKENS"), settings.integer("THIN")
         self._console = settings.flag("CONSOLE")
         self._passes: list[Pass] = []
         self._size = 0
@@ -57,8 +56,8 @@ class Stream:
         self._events.append(event)
 
     def add_chunks(self, pending: PendingPass, chunks: list[Chunk]) -> None:
-        pending.assembly = pending.assembly or Assembly(pending, self._budget, self._one_in)
-        pending.assembly.absorb(chunks)
+        pending.assembly = pending.assembly or Assembly(pending)
+        pending.assembly.absorb(chunks, pending.choice)
 
     def add_pass(self, pending: PendingPass) -> None:
         """The pass is complete. Stray calls of one step are joined into one."""
@@ -69,7 +68,7 @@ class Stream:
             self._finish(pending)
             return
         entries = sum(len(chunk.log) for chunk in pending.chunks)
-        self._stray_rows += sum(chunk.rows for chunk in pending.chunks)
+        self._stray_rows += sum(chunk.summaries.rows for chunk in pending.chunks)
         if self._strays is None:
             self._strays = pending
         else:
@@ -101,6 +100,11 @@ class Stream:
         if refused:
             whole.warn_of_budget()
             self.add_event(Loss(reason=whole.NO_ROOM, whole_tensors=refused))
+        self.add_finished(item)
+
+    def add_finished(self, item: Pass | None) -> None:
+        if item is None:
+            return
         if self._console:
             console.show(item)
         if item.root in self._texts and (texts := self._texts[item.root].new_in(item.tokens["id"])):

@@ -27,7 +27,7 @@ from layerdiff_core import settings
 from layerdiff_core.events import Event, Loss
 from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.notices import warn_once
-from layerdiff_core.rows import ROW
+from layerdiff_core.records import Pass
 
 # A kill loses what has not been written, and the promise is one second.
 _INTERVAL_SECONDS = 0.4
@@ -72,7 +72,21 @@ class Writer:
     def follow(self, feed: Feed) -> None:
         """Name the tokens of a pass that is not recorded, since later names depend on them."""
         size = _JOB_BYTES + feed.grid.batch * feed.grid.length * _TOKEN_BYTES
-        self._put(size, lambda: feed.tokens, reserve=True)
+        if not feed.is_idle:
+            self._put(size, lambda: feed.tokens, reserve=True)
+
+    def add_later(self, make: Callable[[], Pass | None]) -> None:
+        """Queue a small pass that the background thread makes, if there turns out to be one."""
+        self._put(_JOB_BYTES, lambda: self._stream.add_finished(make()), reserve=True)
+
+    def wake(self) -> None:
+        if self._wake.empty():
+            self._wake.put(None)
+
+    @property
+    def room(self) -> int:
+        """The bytes that the queue can still take."""
+        return max(self._limit - self._size, 0)
 
     def add_chunk(self, pending: PendingPass, chunk: Chunk) -> None:
         if pending.stray:
@@ -166,8 +180,8 @@ class Writer:
             return False
         self._jobs.append((size, job))
         self._size += size
-        if self._size > min(_WAKE_BYTES, self._limit // 4) and self._wake.empty():
-            self._wake.put(None)
+        if self._size > min(_WAKE_BYTES, self._limit // 4):
+            self.wake()
         return True
 
     def _absorb(self, pending: PendingPass, chunk: Chunk) -> None:
@@ -264,7 +278,7 @@ def _identity() -> list[str | None]:
 
 
 def _size_of(chunk: Chunk) -> int:
-    return _JOB_BYTES + chunk.rows * ROW.itemsize + len(chunk.log) * 8
+    return _JOB_BYTES + chunk.summaries.nbytes + len(chunk.log) * 8
 
 
 atexit.register(close)

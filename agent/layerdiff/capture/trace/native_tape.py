@@ -68,7 +68,7 @@ class NativeTape(Walker, Tape):
 
     def _plain_view(self, tensor: Tensor) -> tuple[TensorView, int]:
         """The tensor's view, and its width if it needs no more than a summary, or else 0."""
-        found = self._views[tensor.shape, tensor.dtype]
+        found = self.views[tensor.shape, tensor.dtype]
         return found, found.width * found.is_plain
 
 

@@ -9,7 +9,7 @@ The log holds, in order of time:
     int           that tensor took no rows: it repeats the one that starts at this row of the batch
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -17,17 +17,18 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from layerdiff.capture.model import parallel
-from layerdiff.capture.model.anatomy import ROUTER_WIDTH
 from layerdiff.capture.model.inspection import mapping_of, peek
-from layerdiff.capture.model.module_info import ANY_WIDTH, POSITIONS, ModuleInfo, is_ignored
+from layerdiff.capture.model.module_info import POSITIONS, ModuleInfo, is_ignored
 from layerdiff.capture.state import context
 from layerdiff.capture.state.threads import thread
-from layerdiff.capture.trace.views import RowSplit, TensorView, TensorViews, tensor_view
-from layerdiff.capture.trace.whole import Keeper
+from layerdiff.capture.trace.row_choice import RowChoice
+from layerdiff.capture.trace.views import TensorView, TensorViews
+from layerdiff.capture.trace.whole import Keeper, reason_to_keep
 from layerdiff.kernels import Batch, UnreadableTensor
+from layerdiff.kernels.summaries import Summaries
+from layerdiff.kernels.tensors import picked_rows
 from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.notices import warn_once
-from layerdiff_core.rows import BUCKETS
 
 RETURN = None
 CHUNK_ROWS = 250_000  # 50 MB of summaries; a longer pass is handed over in pieces
@@ -38,12 +39,10 @@ _LEAVES = frozenset({type(None), bool, int, float, str})
 
 
 class Chunk(NamedTuple):
-    batch: Batch
-    log: list[Any]
+    """What was called, and apart from it the summaries. Every replay of a graph shares one log."""
 
-    @property
-    def rows(self) -> int:
-        return int(self.batch.results.reserve_rows(0))
+    log: Sequence[Any]
+    summaries: Summaries
 
 
 class Tape:
@@ -57,13 +56,20 @@ class Tape:
         self.keeper = keeper
         self.lost = 0
         self.interrupted = False
-        self._views = views
+        self.views = views
+        self.choice: RowChoice | None = None  # without one, every row is read
+        self.continues = False  # its call belongs to an earlier pass
+        self.in_compiled_code = False
+        self._careful = keeper.watching  # every tensor needs more than a summary
         self._hand_over = hand_over
         self._log: list[Any] = []
         self._handed_over = 0  # entries of the log
         self._batch = Batch()
         self._special: ModuleInfo | None = None  # the module whose tensors need more than a summary
         self._returned = -1  # where the outputs being read begin in the log
+
+    def choose(self, choice: RowChoice) -> None:
+        self.choice, self._careful = choice, True
 
     def enter(
         self, info: ModuleInfo, args: Any, kwargs: Any, tags: context.Context | None = None
@@ -75,7 +81,7 @@ class Tape:
             tags = context.current.get()
         if tags is not self.context:
             self._log.append(tags)
-        self._special = info if info.whole or self.keeper.watching else None
+        self._special = info if info.whole or self._careful else None
         self._returned = -1
         thread.busy = True
         if self.keeper.watching:
@@ -91,7 +97,7 @@ class Tape:
     def exit(self, output: Any) -> None:
         info = self.stack.pop()
         self._log.append(RETURN)
-        self._special = None if info.is_plain and not self.keeper.watching else info
+        self._special = None if info.is_plain and not self._careful else info
         self._returned = len(self._log)
         thread.busy = True
         if isinstance(output, (tuple, list, dict)):
@@ -131,15 +137,26 @@ class Tape:
         """Hand over what has been read so far."""
         if self._log:
             self._batch.seal()
-            self._hand_over(Chunk(self._batch, self._log))
+            self._hand_over(Chunk(self._log, self._batch))
             self._handed_over += len(self._log)
             self._returned = -1 if self._returned < 0 else 1 << 62
             self._batch, self._log = Batch(), []
 
+    @property
+    def length(self) -> int:
+        """Of the log, with what has been handed over."""
+        return self._handed_over + len(self._log)
+
+    def splice(self, chunk: Chunk) -> None:
+        """Add calls that ran with no Python."""
+        self.seal()
+        self._hand_over(chunk)
+        self._handed_over += len(chunk.log)
+
     def _read(self, slot: str, value: Any, depth: int) -> None:
         try:
             if type(value) is Tensor:
-                found = self._views[value.shape, value.dtype]
+                found = self.views[value.shape, value.dtype]
                 if found.is_plain and self._special is None:
                     batch, width = self._batch, found.width
                     if found.split.rows > 1 and (first := batch.find_repeat(value, width)) >= 0:
@@ -154,9 +171,9 @@ class Tape:
             elif isinstance(value, Tensor):
                 if not isinstance(value, Parameter) or self._returned >= 0:
                     value, sharding = parallel.unwrap(value)
-                    self._read_special(slot, value, self._views[value.shape, value.dtype], sharding)
+                    self._read_special(slot, value, self.views[value.shape, value.dtype], sharding)
             elif depth < _DEEPEST and _may_hold_tensors(type(value)):
-                for key, item in _items(value):
+                for key, item in items_of(value):
                     inner = f"{slot}.{key}" if slot else key
                     if type(item) not in _LEAVES and (self._is_dump() or not is_ignored(inner)):
                         self._read(inner, item, depth + 1)
@@ -172,41 +189,45 @@ class Tape:
     def _read_special(
         self, slot: str, tensor: Tensor, found: TensorView, sharding: parallel.Sharding | None
     ) -> int:
-        info, split = self._special, found.split
-        if sharding is not None and sharding.stripe is not None:
-            split = self._views.split_stripe(sharding.stripe, found)
-        if split.order == "skip" and not self._is_dump():
+        info, is_output = self._special, self._returned >= 0
+        is_main = self._returned == len(self._log)
+        strides = tensor.stride() if found.split.order == "by_stride" else ()
+        if (reading := self.views.read_as(found, strides, info, is_main, sharding)) is None:
             return 0
-        if split.order == "by_stride" and tensor.stride(1) >= tensor.stride(2):
-            split = RowSplit(split.rows, maybe_gathered=True, maybe_scores=split.maybe_scores)
-        elif split.order in ("heads_first", "by_stride"):
+        view, transposed = reading
+        if transposed:
             tensor = tensor.detach().transpose(1, 2)
-        is_output, logits = self._returned >= 0, False
-        if info is not None and self._returned == len(self._log):
-            sharding = sharding or info.sharding
-            logits = info.logits_width in (ANY_WIDTH, found.width) and not found.is_integer
-        found = tensor_view(found.shape, found.dtype, split, sharding, logits and found.width > 0)
-
-        first = self._batch.add(tensor, found.width)
-        start = 0
-        for width in found.widths[1:]:
-            self._batch.add_columns(tensor, found.width, start, start + width)
-            start += width
-        if found.logits:
-            self._batch.add_logits(tensor, found.width)
-        place = self._handed_over + len(self._log)
-        self._log += slot, found
-
-        # Narrower rows are exact in their buckets.
-        narrow = is_output and BUCKETS < found.width <= ROUTER_WIDTH
-        if info is not None and info.whole:
-            self.keeper.keep(place, tensor, found, "asked")
-        elif narrow and (found.is_integer or (info is not None and info.router)):
-            self.keeper.keep(place, tensor, found, "narrow")
-        elif self.keeper.watching:
-            self.keeper.keep(place, tensor, found, "watched")
+        reason = reason_to_keep(info, view, is_output) or (
+            "watched" if self.keeper.watching else None
+        )
         if is_output and self.keeper.watching:
             self.keeper.inspect(tensor)
+        picks = None
+        if self.choice is not None:
+            if tensor.is_cpu and is_output:
+                self.choice.add_nonfinite(tensor, view)
+            view = self.choice.narrow(view, continues=self.continues)
+            if view.split.subset is not None:
+                if not view.split.rows:
+                    return 0
+                picks = self.choice.rows_on(tensor.device, view.split.subset)
+        if picks is not None and not (reason or view.logits or view.sharding):
+            first = self._batch.add_picked(tensor, view.width, picks)
+        else:
+            tensor = tensor if picks is None else picked_rows(tensor, view.width, picks)
+            first = self._summarize(tensor, view)
+        if reason:
+            self.keeper.keep(self.length, tensor, view, reason)
+        self._log += slot, view
+        return first
+
+    def _summarize(self, tensor: Tensor, view: TensorView) -> int:
+        first, start = self._batch.add(tensor, view.width), 0
+        for width in view.widths[1:]:
+            self._batch.add_columns(tensor, view.width, start, start + width)
+            start += width
+        if view.logits:
+            self._batch.add_logits(tensor, view.width)
         return first
 
 
@@ -217,7 +238,7 @@ def _may_hold_tensors(cls: type) -> bool:
     return not hasattr(cls, "get_seq_length") and len(fields) <= _MOST_FIELDS
 
 
-def _items(value: Any) -> Any:
+def items_of(value: Any) -> Any:
     """The (key, item) pairs of a container, the main item first."""
     if isinstance(value, (tuple, list)):
         items = list(zip(POSITIONS, value, strict=False))

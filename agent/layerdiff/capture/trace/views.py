@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from layerdiff.capture.model.adapter import Grid
+from layerdiff.capture.model.module_info import ANY_WIDTH, ModuleInfo
 from layerdiff.capture.model.parallel import Sharding, Stripe
 
 
@@ -20,6 +21,17 @@ class Axis(NamedTuple):
     ]  # fmt: skip
     size: int = 0
     stripe: Stripe | None = None  # its shape is that of the rows, and `size` is its length
+    subset: "Subset | None" = None
+
+
+class Subset(NamedTuple):
+    """The rows that were read of a tensor: those of the pass's first `size` chosen tokens.
+
+    With no axis, they are simply the tensor's first `size` rows.
+    """
+
+    axis: Axis | None
+    size: int
 
 
 TOKENS, BROADCAST, ENCODER = Axis("tokens"), Axis("broadcast"), Axis("encoder")
@@ -40,11 +52,12 @@ class RowSplit(NamedTuple):
     maybe_gathered: bool = False  # its rows may have been picked from another tensor's
     order: Order = "as_is"
     maybe_scores: bool = False  # as many keys as a head has columns: it may be attention weights
+    subset: Subset | None = None  # `rows` then counts only these
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class TensorView:
-    """Made only by `tensor_view`, so that logs of views compare by identity."""
+    """Made only through caches, so that logs of views compare by identity."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -84,6 +97,21 @@ def tensor_view(
     return TensorView(shape, dtype, split, width, sharding, logits, is_plain)
 
 
+@lru_cache(maxsize=1 << 12)
+def subset_view(view: TensorView, subset: Subset, rows: int) -> TensorView:
+    """With only these rows. Its shape is theirs, so that batches of any size share it."""
+    inner = 1
+    while inner < len(view.shape) and prod(view.shape[-inner:]) < view.width:
+        inner += 1
+    tail = view.shape[-inner:] if prod(view.shape[-inner:]) == view.width else (view.width,)
+    shape = (rows,) if len(view.shape) == 1 and view.width == 1 else (rows, *tail)
+    split = view.split._replace(rows=rows, subset=subset, order="as_is")
+    return _shared_view(shape, view.dtype, split, view.width, view.sharding, view.logits, False)
+
+
+_shared_view = lru_cache(maxsize=1 << 12)(TensorView)
+
+
 class TensorViews(dict[tuple[torch.Size, torch.dtype], TensorView]):
     """One pass's views by shape and dtype. With no grid, there are no tokens to cut by."""
 
@@ -100,7 +128,29 @@ class TensorViews(dict[tuple[torch.Size, torch.dtype], TensorView]):
         found = self[key] = tensor_view(shape, dtype, split, None, False)
         return found
 
-    def split_stripe(self, stripe: Stripe, local: TensorView) -> RowSplit:
+    def read_as(
+        self,
+        found: TensorView,
+        strides: tuple[int, ...],
+        info: ModuleInfo | None,
+        is_main: bool,
+        sharding: Sharding | None,
+    ) -> tuple[TensorView, bool] | None:
+        """The view of one slot's tensor, and whether to transpose it first. None leaves it out."""
+        split, logits = found.split, False
+        if sharding is not None and sharding.stripe is not None:
+            split = self._split_stripe(sharding.stripe, found)
+        if split.order == "skip" and (info is None or info.kind != "dump"):
+            return None
+        if split.order == "by_stride" and strides[1] >= strides[2]:
+            split = RowSplit(split.rows, maybe_gathered=True, maybe_scores=split.maybe_scores)
+        if info is not None and is_main:
+            sharding = sharding or info.sharding
+            logits = info.logits_width in (ANY_WIDTH, found.width) and not found.is_integer
+        view = tensor_view(found.shape, found.dtype, split, sharding, logits and found.width > 0)
+        return view, split.order in ("heads_first", "by_stride")
+
+    def _split_stripe(self, stripe: Stripe, local: TensorView) -> RowSplit:
         """For one rank's share of the tokens. Its own shape would mislead."""
         whole = self[torch.Size(stripe.shape), local.dtype].split
         if whole.token_axis != TOKENS or whole.rows != prod(stripe.shape[:-1]):

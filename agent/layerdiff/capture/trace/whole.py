@@ -8,12 +8,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from layerdiff.capture.model.anatomy import ROUTER_WIDTH
+from layerdiff.capture.model.module_info import ModuleInfo
 from layerdiff.capture.trace.views import TensorView
 from layerdiff.kernels.tensors import as_matrix, isolated
 from layerdiff_core import limits
 from layerdiff_core.notices import warn_once
 from layerdiff_core.records import Pass, TokenFlag
-from layerdiff_core.rows import ROW
+from layerdiff_core.rows import BUCKETS, ROW
 
 # Asked for by a rule; narrow enough to keep always; or held in case it leads to the first NaN.
 Reason = Literal["asked", "narrow", "watched"]
@@ -82,6 +84,13 @@ class Keeper:
             if not self._suspect:
                 self.size -= self.copies.pop(place).values.nbytes
         self._suspect = False
+
+
+def reason_to_keep(info: ModuleInfo | None, view: TensorView, is_output: bool) -> Reason | None:
+    if info is not None and info.whole:
+        return "asked"
+    narrow = is_output and BUCKETS < view.width <= ROUTER_WIDTH  # narrower rows are exact anyway
+    return "narrow" if narrow and (view.is_integer or (info is not None and info.router)) else None
 
 
 def pack(

@@ -1,17 +1,20 @@
 """The adapter for Hugging Face models and plain modules. It reads a call's own arguments."""
 
 import weakref
+from collections.abc import Callable
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.modules.loss import _Loss
 
-from layerdiff.capture.model.adapter import Adapter, Continuation, Feed
+from layerdiff.capture.model.adapter import Adapter, CapturedCall, Continuation, Feed
 from layerdiff.capture.model.inspection import calling_frames, locals_of, uncompiled
 from layerdiff.capture.model.models import outermost_owner
 from layerdiff.capture.model.module_info import parameter_names
 from layerdiff.engines.default.reading import read_call
+from layerdiff.engines.default.replayed import ReplayedCall
 
 if TYPE_CHECKING:
     from layerdiff.capture.model.models import Model
@@ -32,20 +35,39 @@ class DefaultAdapter(Adapter):
     def feed(
         self, model: "Model", module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Feed | Continuation | None:
-        root = model.root
         given = (*args, *kwargs.values())
         if _is_helper(module) or (given and all(isinstance(each, Parameter) for each in given)):
             return None
-        if module is not root and (arguments := _direct_forward(root)) is not None:
-            # `root.forward(...)` passes no wrapper, so its first part to run stands for its start.
-            first = model.notes.get("first part")
-            if first is not None and first() not in (None, module):
-                return Continuation(same_rows=True)
-            model.notes["first part"] = weakref.ref(module)
-            return read_call(model, root, arguments)
-        if module is not root and model.info(module).logits_width and "latest" in model.notes:
-            return Continuation()
-        return read_call(model, module, _named(module, args, kwargs))
+        call = _call(model, module, args, kwargs)
+        return call if isinstance(call, Continuation) else read_call(model, *call)
+
+    def capture(
+        self,
+        model: "Model",
+        module: Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        keep: Callable[[Tensor], Tensor],
+    ) -> CapturedCall | Continuation | None:
+        call = _call(model, module, args, kwargs)
+        return call if isinstance(call, Continuation) else ReplayedCall(model, *call, keep)
+
+
+def _call(
+    model: "Model", module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Module, dict[str, Any]] | Continuation:
+    """The module whose call begins a pass, and its arguments."""
+    root = model.root
+    if module is not root and (arguments := _direct_forward(root)) is not None:
+        # `root.forward(...)` passes no wrapper, so its first part to run stands for its start.
+        first = model.notes.get("first part")
+        if first is not None and first() not in (None, module):
+            return Continuation(same_rows=True)
+        model.notes["first part"] = weakref.ref(module)
+        return root, arguments
+    if module is not root and model.info(module).logits_width and "latest" in model.notes:
+        return Continuation()
+    return module, _named(module, args, kwargs)
 
 
 def _is_helper(module: Module) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerdiff.capture.model.adapter import HostCopy
+from layerdiff.capture.model.adapter import Grid, HostCopy
 from layerdiff.capture.model.inspection import attributes_of, peek, transformers_method
 from layerdiff.capture.state.weak import ByIdentity
 from layerdiff_core.interrupts import ignoring
@@ -25,10 +25,24 @@ class Held(NamedTuple):
     counts: NDArray[np.int32]
     seeds: NDArray[np.uint64]  # [batch]
     conditions: NDArray[np.float32] | None  # [batch, BUCKETS]
+    sampled: NDArray[np.bool_] | None = None  # [batch], unless all are
 
     def rows(self, indices: Any) -> "Held":
         conditions = None if self.conditions is None else self.conditions[indices]
-        return Held(self.names[indices], self.counts[indices], self.seeds[indices], conditions)
+        sampled = None if self.sampled is None else self.sampled[indices]
+        return Held(
+            self.names[indices], self.counts[indices], self.seeds[indices], conditions, sampled
+        )
+
+
+class Lineage:
+    """Shared by the steps of one generation, so that they can know which requests are sampled."""
+
+    sampled: NDArray[np.bool_] | None = None  # by batch row, as of the latest resolved step
+
+    def of(self, grid: Grid) -> NDArray[np.bool_] | None:
+        known = self.sampled
+        return known if known is not None and len(known) == grid.batch else None
 
 
 class History:
@@ -37,6 +51,7 @@ class History:
     def __init__(self, source: "tuple[History, HostCopy | list[int] | int] | None" = None) -> None:
         self._held: Held | None = None
         self._source = source
+        self.lineage: Lineage = source[0].lineage if source else Lineage()
 
     def set(self, held: Held) -> None:
         self._held = held
@@ -84,13 +99,13 @@ def remember(cache: object, history: History) -> None:
         _by_anchor.set(anchor, history)
 
 
-def cached_length(cache: Any) -> int | HostCopy | None:
-    """How many slots are filled, or None where the cache does not say."""
+def filled_slots(cache: Any) -> int | Tensor | None:
+    """None where the cache does not say."""
     if is_cache_object(cache):
         if get_length := transformers_method(cache, "get_seq_length"):
             with ignoring(AttributeError, IndexError, NotImplementedError, TypeError, ValueError):
                 length = get_length()
-                return HostCopy(length) if isinstance(length, Tensor) else int(length)
+                return length if isinstance(length, Tensor) else int(length)
         return None
     return None if _first_tensor(cache) is not None else 0
 

@@ -1,6 +1,7 @@
 """Finds the tokens, the mask and the cache among a call's arguments, without reading the device."""
 
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
@@ -34,7 +35,12 @@ _MASK_NAME = re.compile(r"^(attention_|attn_|pad_|padding_|(src_)?key_padding_)?
 _ID_DTYPES = (torch.int64, torch.int32)
 
 
-def read_call(model: "Model", module: Module, arguments: Arguments) -> Feed | None:
+def read_call(
+    model: "Model",
+    module: Module,
+    arguments: Arguments,
+    filled_slots: Callable[[Any], int | Tensor | None] = history.filled_slots,
+) -> Feed | None:
     """None where the call computes no values."""
     first = next(iter(arguments.values()), None)
     if (batch := mapping_of(first)) and not any(map(_is_ids, arguments.values())):  # model(batch)
@@ -45,17 +51,17 @@ def read_call(model: "Model", module: Module, arguments: Arguments) -> Feed | No
         return None
     traits = traits_of(module, model.root)
     own = _decoder_arguments(module, arguments) if traits.has_encoder else arguments
-    cache = _cache(own) if traits.causal else None
+    cache = cache_among(own) if traits.causal else None
     text = _text(own)
     if text is None:
         tensors = _tensors({k: v for k, v in arguments.items() if not re.search("mask|label", k)})
         if not tensors and any(_is_empty(value) for value in arguments.values()):
             return None
-        anonymous = SampleFeed(tensors)
+        anonymous = SampleFeed(tensors, clock.upcoming)
         model.notes.setdefault("first sample", anonymous)
         return anonymous
     is_held = cache is None and traits.causal and traits.holds_cache
-    prefix = _prefix(model, traits, text, held_cache(module) if is_held else cache)
+    prefix = _prefix(model, traits, text, held_cache(module) if is_held else cache, filled_slots)
     _read_mask(text, own, prefix)
     kept = own.get("logits_to_keep")
     mask = own.get("attention_mask")
@@ -154,7 +160,7 @@ def _text(arguments: Arguments) -> Text | None:
     return text
 
 
-def _cache(arguments: Arguments) -> Any:
+def cache_among(arguments: Arguments) -> Any:
     rest = list(arguments.items())
     for _, value in rest:
         if history.is_cache_object(value):
@@ -166,12 +172,19 @@ def _cache(arguments: Arguments) -> Any:
     return next((value for _, value in rest if history.history_of(value) is not None), None)
 
 
-def _prefix(model: "Model", traits: Traits, text: Text, cache: Any) -> Prefix:
+def _prefix(
+    model: "Model",
+    traits: Traits,
+    text: Text,
+    cache: Any,
+    filled_slots: Callable[[Any], int | Tensor | None],
+) -> Prefix:
     latest = model.notes.get("latest")
     prefix = Prefix(latest=latest, step=clock.step)
     may_continue = text.length == 1 or isinstance(text.positions, int)
     if cache is not None:
-        prefix.past, prefix.history = history.cached_length(cache), history.history_of(cache)
+        past, prefix.history = filled_slots(cache), history.history_of(cache)
+        prefix.past = HostCopy(past) if isinstance(past, Tensor) else past
         if prefix.history is None and traits.holds_cache:  # perhaps cut back to a given position
             prefix.history, prefix.in_doubt = latest, True
     elif traits.causal and not traits.is_stateless and may_continue:

@@ -1,18 +1,19 @@
 """Float inputs, such as images and embeddings. They condition rows but cannot name them."""
 
 from collections import deque
-from functools import cached_property
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerdiff.capture.model.adapter import Feed, Grid, Tokens
+from layerdiff.capture.model.adapter import Feed, Grid, HostCopy, Tokens
+from layerdiff.capture.state import control
 from layerdiff.kernels import Batch
 from layerdiff_core.naming import chain_names, seed_name
 from layerdiff_core.records import TOKEN
 from layerdiff_core.rows import BUCKETS, Rows
+from layerdiff_core.sampling import is_sampled
 
 Sketches = NDArray[np.float32]
 
@@ -22,16 +23,18 @@ class Summaries:
 
     def __init__(self, *parts: tuple[Tensor, int]) -> None:
         self._batch = Batch()
+        self._rows: list[Rows] | None = None
         self._counts = [count for _, count in parts]
         for tensor, count in parts:
+            HostCopy.saw_device |= not tensor.is_cpu
             self._batch.add(tensor, tensor.numel() * (1 + tensor.is_complex()) // count)
         self._batch.seal()
 
-    @cached_property
+    @property
     def rows(self) -> list[Rows]:
-        rows, _ = self._batch.collect()
-        del self._batch
-        return np.split(rows, np.cumsum(self._counts))[:-1]
+        if self._rows is None:
+            self._rows = np.split(self._batch.collect()[0], np.cumsum(self._counts))[:-1]
+        return self._rows
 
 
 def summarize_samples(tensors: list[Tensor], batch: int) -> Summaries:
@@ -56,11 +59,12 @@ def sequence_sketch(buckets: Sketches) -> Sketches:
 class SampleFeed(Feed):
     """A call with no token ids. Its anonymous tokens follow from the tensors that it makes."""
 
-    def __init__(self, tensors: list[Tensor]) -> None:
+    def __init__(self, tensors: list[Tensor], step: int) -> None:
         first = next((tensor for tensor in tensors if tensor.ndim > 1), None)
         batch = 1 if first is None else first.shape[0]
         self.grid = Grid(batch, 0, samples=True)
         self.inputs = summarize_samples(tensors, batch)
+        self.is_idle = not is_sampled([step], control.current().sample)  # it has no prompt to go by
 
     def finish(self, output: object) -> None:
         remember_encoding(self, output)

@@ -1,13 +1,14 @@
 """Ties a batch of tokens to its cache, its encoder and its images."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from layerdiff.capture.model.adapter import Feed, Grid, HostCopy, Tokens
+from layerdiff.capture.state import control
 from layerdiff.engines.default import samples
 from layerdiff.engines.default.history import Held, History, is_cache_object, remember
 from layerdiff.engines.default.samples import Sketches, Summaries
@@ -16,6 +17,7 @@ from layerdiff.engines.default.traits import CACHE_NAME
 from layerdiff_core.naming import seed_name
 from layerdiff_core.records import TOKEN, TokenFlag
 from layerdiff_core.rows import BUCKETS, Rows
+from layerdiff_core.sampling import is_sampled
 
 
 @dataclass
@@ -39,6 +41,12 @@ class TextFeed(Feed):
         self.memory: tuple[Summaries, Recent] | None = None  # or the encoder's result
         self.role = ""  # "encoder" or "embedding": its result is to be recognized later
         self._text, self._causal, self._prefix = text, causal, prefix
+        self._share = control.current().sample
+        if prefix.history is not None and grid.length == 1:
+            self.history.lineage = prefix.history.lineage
+
+    def guess(self) -> Tokens:
+        return replace(super().guess(), sampled=self.history.lineage.of(self.grid))
 
     def finish(self, output: object) -> None:
         if self.role == "encoder":
@@ -63,18 +71,43 @@ class TextFeed(Feed):
         table, rows = name_tokens(
             text, ids, real, positions, before, self._causal, self._prefix.step
         )
+        sampled = self._sampled(table, rows, before, encoder)
+        by_row = None if sampled is None else sampled[table["sequence"][:, -1]]
         if self._causal:
-            self.history.set(extended(before, table, real, conditions))
+            self.history.set(extended(before, table, real, conditions)._replace(sampled=by_row))
+            self.history.lineage.sampled = by_row
         # Chains of these would otherwise reach back to the first pass.
         del self._text, self._prefix
         self.source = self.memory = self.floats = None
-        tokens = Tokens(table.reshape(-1))
+        tokens = Tokens(table.reshape(-1), sampled=sampled)
         if encoder is not None:
             encoder["sequence"] = table["sequence"][:, :1]
             tokens.table = np.concatenate([tokens.table, encoder.reshape(-1)])
         if conditions is not None:
             tokens.conditions = conditions[rows]
         return tokens
+
+    def _sampled(
+        self, table: Rows, rows: list[int], before: Held, encoder: Rows | None
+    ) -> NDArray[np.bool_] | None:
+        """A request is drawn by the tokens of its first pass, and its later passes follow."""
+        if self._share >= 1 and before.sampled is None:
+            return None
+        sampled = np.ones(len(rows), bool)
+        for sequence, row in enumerate(rows):
+            if (
+                before.names.shape[1]
+                and before.names[row, -1]
+                and table["sequence"][row, 0] == sequence
+            ):
+                sampled[sequence] = before.sampled is None or before.sampled[row]
+                continue
+            prompt = (
+                table[row][table["sequence"][row] == sequence] if encoder is None else encoder[row]
+            )
+            ids = prompt["id"][prompt["flags"] & TokenFlag.PADDING == 0]
+            sampled[sequence] = is_sampled(ids.tolist(), self._share)
+        return sampled
 
     def _encoder_side(self) -> tuple[Rows | None, NDArray[np.uint64], Sketches | None]:
         """The encoder's tokens, the seeds that they give the decoder, and their conditions."""

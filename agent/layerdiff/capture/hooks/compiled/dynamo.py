@@ -1,8 +1,6 @@
 """Joins torch.compile once the program imports it."""
 
-import functools
 import sys
-from typing import Any
 
 import torch
 
@@ -14,7 +12,7 @@ from layerdiff_core.interrupts import pass_on_interrupt
 
 def install() -> None:
     when_imported("torch._dynamo", _join_dynamo)
-    _watch_cuda_graphs()
+    when_imported("torch._inductor.compile_fx", _join_inductor)
 
 
 def _join_dynamo() -> None:
@@ -33,6 +31,17 @@ def _join_dynamo() -> None:
         )
 
 
+def _join_inductor() -> None:
+    try:
+        from layerdiff.capture.hooks.compiled import inductor
+
+        inductor.install()
+    except Exception as error:
+        pass_on_interrupt(error)
+        guard.keep_out()
+        _report_when_compiling(error)
+
+
 def _report_when_compiling(error: Exception) -> None:
     """Most programs import dynamo and never use it, so wait for the first compilation."""
     sys.modules["torch._dynamo"].on_compile_start(
@@ -42,18 +51,3 @@ def _report_when_compiling(error: Exception) -> None:
             "Run with TORCH_COMPILE_DISABLE=1 to record them.",
         )
     )
-
-
-def _watch_cuda_graphs() -> None:
-    replay = torch.cuda.CUDAGraph.replay
-
-    @functools.wraps(replay)
-    def reported_replay(graph: Any) -> None:
-        if not guard._kept_out:
-            report_unseen(
-                "Layers that run by CUDA-graph replay are not recorded.",
-                "Turn the program's CUDA graphs off to record them.",
-            )
-        replay(graph)
-
-    torch.cuda.CUDAGraph.replay = reported_replay  # type: ignore[method-assign,assignment]

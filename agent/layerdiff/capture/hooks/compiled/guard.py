@@ -24,8 +24,8 @@ def may_record(module: Module | None) -> bool:
     return not _kept_out and (attached or switches.follows_every_model())
 
 
-def can_record() -> bool:
-    """Whether a pass that begins now computes real values."""
+def can_record(probing: bool = False) -> bool:
+    """Whether a pass that begins now computes real values, or is captured with probes."""
     modes = torch._C._TorchDispatchModeKey
     return not (
         torch._C._get_tracing_state()
@@ -33,5 +33,7 @@ def can_record() -> bool:
         or torch._C._get_dispatch_mode(modes.FAKE)
         or torch._C._get_dispatch_mode(modes.PROXY)
         or torch._C._functorch.peek_interpreter_stack()
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        or (
+            not probing and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        )
     )

@@ -69,7 +69,7 @@ def operator() -> Any:
 
     _helpers.update(guards._get_closure_vars())
     torch.library.define(
-        "layerdiff::mark", "(Tensor? token, Tensor[] values, int number) -> Tensor"
+        "layerdiff::mark", "(Tensor? token, Tensor?[] values, int number, bool on_gpu) -> Tensor"
     )
     torch.library.impl("layerdiff::mark", "CompositeExplicitAutograd", _run)
     torch.library.register_fake("layerdiff::mark", new_token)
@@ -84,20 +84,32 @@ def add(marker: Marker) -> int:
     return len(_markers) - 1
 
 
+def is_dump(number: Any) -> bool:
+    """The user asked for its tensors, whatever that does to fusion."""
+    return getattr(_markers[number].action, "func", None) is call_method
+
+
 def report_failure(error: BaseException) -> None:
     report_unseen(f"Layers inside torch.compile could not be recorded ({error!r}).", EAGER)
 
 
-def new_token(*_: object) -> torch.Tensor:
-    return torch.empty(1, dtype=torch.uint8, device="cpu")
+def new_token(token: object, tensors: object, number: int, on_gpu: bool) -> torch.Tensor:
+    return torch.empty(1, dtype=torch.uint8, device="cuda" if on_gpu else "cpu")
 
 
-def _run(token: torch.Tensor | None, tensors: list[torch.Tensor], number: int) -> torch.Tensor:
+def _run(token: object, tensors: list[torch.Tensor], number: int, on_gpu: bool) -> torch.Tensor:
     try:
         marker = _markers[number]
         if marker.is_first and _open.opened is not None:
             _end_pass(None, RuntimeError())  # the graph that began it has raised
+        if thread.capture is not None:
+            thread.capture.in_compiled_code = True
         marker.action(_filled(marker.skeleton, tensors))
+        if on_gpu and thread.tape and thread.capture is None:
+            # This is the graph's warm-up, after which nothing may be left in its pool.
+            thread.tape.seal()
+            if thread.tape.choice is not None:
+                thread.tape.choice.free_device_memory()
     except BaseException as error:
         if thread.tape:
             thread.tape.interrupt()
@@ -105,7 +117,7 @@ def _run(token: torch.Tensor | None, tensors: list[torch.Tensor], number: int) -
             thread.tape, thread.busy = None, False
         pass_on_interrupt(error)
         report_failure(error)
-    return new_token()
+    return new_token(token, tensors, number, on_gpu)
 
 
 def enter(route: Route, call: tuple[Any, Any]) -> None:
@@ -124,6 +136,11 @@ def leave(route: Route, output: object) -> None:
         _end_pass(output, None)
     elif tape and passes.info_of(tape, route.follow()).recorded:
         tape.exit(output)
+
+
+def probe(route: Route, call: tuple[Any, Any, Any]) -> None:
+    if thread.tape:
+        passes.record_probe(route.follow(), *call)
 
 
 def call_method(method: Callable[..., None], call: tuple[Any, Any]) -> None:

@@ -18,6 +18,8 @@ from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 from layerdiff.capture.hooks.compiled import graph_safe, guard, markers
 from layerdiff.capture.hooks.compiled.markers import EAGER, OPAQUE, Marker, Route
 from layerdiff.capture.hooks.compiled.values import detached, skeleton_of
+from layerdiff.capture.model import models
+from layerdiff.capture.model.anatomy import is_linear
 from layerdiff.capture.state.threads import thread
 from layerdiff.capture.stream.unseen import report_unseen
 from layerdiff_core import settings
@@ -43,6 +45,11 @@ def install() -> None:
         # A module that is made on the spot has no source, and no path either.
         if graph.hidden or self.source is None or not guard.may_record(self.value):
             return call_module(self, tx, args, kwargs)
+        if not _marks_every_module(tx.output) and not _begins_pass(graph, self.value):
+            result = call_module(self, tx, args, kwargs)
+            if is_linear(self.value):
+                _mark_module(tx, self, markers.probe, (args, kwargs, result))
+            return result
         if not _mark_module(tx, self, markers.enter, (args, kwargs)):
             graph.hidden = True
             try:
@@ -67,6 +74,16 @@ def install() -> None:
 
     UnspecializedNNModuleVariable.call_function = marked_module  # type: ignore[method-assign]
     variables.UserMethodVariable.call_function = marked_method  # type: ignore[method-assign]
+
+
+def _marks_every_module(output: Any) -> bool:
+    """A backend that fuses no kernels keeps its bits wherever a marker stands."""
+    return settings.compiled() == "all" or "eager" in getattr(output.compiler_fn, "__name__", "")
+
+
+def _begins_pass(graph: Graph, module: Any) -> bool:
+    owner = models.known_owner(module)
+    return not graph.depth and (thread.tape is None or (owner is not None and owner.root is module))
 
 
 def _graph(tx: Any) -> Graph:
@@ -125,15 +142,24 @@ def _mark_method(tx: Any, method: Any, args: Any, kwargs: Any) -> None:
 def _add_marker(tx: Any, action: Callable[[Any], None], skeleton: Any, tensors: list[Any]) -> None:
     graph = _graph(tx)
     number = markers.add(Marker(action, skeleton, is_first=graph.token is None))
-    arguments = (graph.token, [detached(tx, tensor) for tensor in tensors], number)
+    on_gpu = _replays_graphs(tx.output)  # a tensor on the CPU would turn those graphs off
+    arguments = (graph.token, [detached(tx, tensor) for tensor in tensors], number, on_gpu)
     graph.token = tx.output.create_proxy("call_function", markers.operator(), arguments, {})
     with tx.fake_mode:
-        graph.token.node.meta["example_value"] = markers.new_token()
-    warn_once(
-        "compiled",
-        "Recording inside torch.compile. Kernels are not fused across modules, which can change "
-        "rounding. LAYERDIFF_COMPILED=0 leaves compiled graphs as they are.",
-    )
+        graph.token.node.meta["example_value"] = markers.new_token(*arguments)
+    if settings.compiled() == "all":
+        warn_once(
+            "compiled",
+            "LAYERDIFF_COMPILED=all keeps kernels from being fused across modules, which can "
+            "change rounding.",
+        )
+
+
+def _replays_graphs(output: Any) -> bool:
+    options = getattr(output.compiler_fn, "config", None)
+    default = torch._inductor.config.triton.cudagraphs
+    graphed = options.get("triton.cudagraphs", default) if isinstance(options, dict) else False
+    return bool(graphed) and torch.cuda.is_initialized()
 
 
 def _hides_state(call: Any) -> bool:
@@ -151,7 +177,7 @@ def _can_mark(output: Any) -> bool:
 
 def _obstacle(output: Any) -> tuple[str, str] | None:
     """Where a marker would fail or change how the model runs: what goes unseen, and the fix."""
-    if not settings.flag("COMPILED"):
+    if settings.compiled() == "off":
         return "inside torch.compile", "Unset LAYERDIFF_COMPILED to record them."
     backend = output.compiler_fn
     name = getattr(backend, "__name__", "")
@@ -159,14 +185,6 @@ def _obstacle(output: Any) -> tuple[str, str] | None:
         "eager|inductor", name
     ):
         return f'compiled by the "{name}" backend', 'Use backend="inductor" to record them.'
-    options = getattr(backend, "config", None)
-    default = torch._inductor.config.triton.cudagraphs
-    graphed = options.get("triton.cudagraphs", default) if isinstance(options, dict) else False
-    if graphed and torch.cuda.is_available():
-        return (
-            "that torch.compile replays as CUDA graphs",
-            'Use mode="default" or "max-autotune-no-cudagraphs" to record them.',
-        )
     if getattr(output, "package", None) is not None:
         return "in graphs that are compiled ahead of time", EAGER
     if getattr(torch._dynamo.config, "nested_graph_breaks", False):

@@ -1,15 +1,24 @@
 """A pass's tokens, and the axes that lead from them to rows."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
 from layerdiff.capture.model.adapter import Grid
-from layerdiff.capture.trace.views import Axis
+from layerdiff.capture.trace.views import Axis, Subset
 from layerdiff_core.naming import anonymous_names
 from layerdiff_core.records import TOKEN, TokenFlag
 from layerdiff_core.rows import Rows
 
 Places = NDArray[np.int32]  # each token's row, or -1
+
+
+class Picks(NamedTuple):
+    """The chosen tokens behind a subset, and their rows in the whole tensor, in rising order."""
+
+    tokens: NDArray[np.int64]
+    rows: NDArray[np.int64]
 
 
 class TokenTable:
@@ -20,6 +29,7 @@ class TokenTable:
         self._grid, self._step = grid, step
         self._starts: dict[Axis, int] = {}
         self._count = len(fed)
+        self.picks: dict[Subset, Picks] = {}
 
     def __len__(self) -> int:
         return self._count
@@ -30,6 +40,8 @@ class TokenTable:
 
     def places(self, axis: Axis) -> Places:
         """As long as the table is now. `widened` fits it to a table that has grown since."""
+        if axis.subset is not None:
+            return self._within(axis.subset, self.places(axis._replace(subset=None)))
         batch, length = self._grid.batch, self._grid.length
         if axis.kind in ("samples", "dump"):
             if axis not in self._starts:
@@ -72,6 +84,15 @@ class TokenTable:
         missing = self._count - len(places)
         return np.pad(places, (0, missing), constant_values=-1) if missing else places
 
+    def _within(self, subset: Subset, places: Places) -> Places:
+        if subset.axis is None:
+            return np.where(places < subset.size, places, -1)
+        tokens, rows = self.picks[subset]
+        tokens = tokens[np.isin(places[tokens], rows)]
+        within = np.full(len(places), -1, np.int32)
+        within[tokens] = np.searchsorted(rows, places[tokens])
+        return within
+
     def _run(self, start: int, count: int) -> Places:
         places = np.full(self._count, -1, np.int32)
         part = places[start : start + count]
@@ -96,10 +117,8 @@ class TokenTable:
 
 def find_rows(
     hashes: NDArray[np.uint64], source: NDArray[np.uint64], places: Places, tokens: Rows
-) -> Places | None:
-    """Whose rows these are, if every one of them was picked from the source's."""
-    if not np.isin(hashes, source).all():
-        return None
+) -> Places:
+    """Whose rows these are, as far as they were picked from the source's."""
     wanted: dict[int, list[int]] = {}
     for row, value in enumerate(hashes.tolist()):
         wanted.setdefault(value, []).append(row)

@@ -1,0 +1,95 @@
+"""The cheap check for NaN that covers the output of every request, sampled or not."""
+
+import secrets
+import time
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from layerdiff.capture.hooks.recording import Origin
+from layerdiff.capture.model.adapter import HostCopy
+from layerdiff.capture.model.module_info import ModuleInfo
+from layerdiff.capture.state import control
+from layerdiff.capture.stream import writer
+from layerdiff.capture.trace.row_choice import NONFINITE_ROWS
+from layerdiff.capture.trace.tape import items_of
+from layerdiff.capture.trace.tokens import TokenTable
+from layerdiff.capture.trace.views import TOKENS, Axis
+from layerdiff.kernels.tensors import isolated, plain
+from layerdiff_core.naming import anonymous_names
+from layerdiff_core.records import TOKEN, Call, Layout, Pass, Segment, TensorSpec, TokenFlag
+from layerdiff_core.rows import summarize
+
+SLOT = "row maximum"
+
+
+def leaves_rows_unread(origin: Origin) -> bool:
+    """On a CPU, the tape itself looks at the thinned rows of sampled requests."""
+    thinned = origin.choice is not None and origin.choice.is_thinned and HostCopy.saw_device
+    return thinned or control.current().sample < 1
+
+
+def main_output(output: object) -> Tensor | None:
+    found = [output] if isinstance(output, Tensor) else [item for _, item in items_of(output)]
+    for item in found:
+        if isinstance(item, Tensor) and item.ndim > 1 and item.numel():
+            return item if item.is_floating_point() and item.element_size() > 1 else None
+    return None
+
+
+@isolated
+def peaks_of(output: Tensor) -> Tensor:
+    """A row's maximum shows NaN and +Inf, and not the -Inf with which logits are masked."""
+    return plain(output).amax(-1)
+
+
+def watch(origin: Origin, info: ModuleInfo, peaks: Tensor) -> None:
+    finding = partial(_finding, origin, origin.model.name, info, HostCopy(peaks), time.time())
+    writer.current().add_later(finding)
+
+
+def _finding(
+    origin: Origin, root: str, info: ModuleInfo, peaks: HostCopy, when: float
+) -> Pass | None:
+    """A pass that holds only the bad rows' maxima. Their tokens have names that match nothing."""
+    values = peaks.numpy().reshape(-1)
+    if np.isfinite(values).all():
+        return None
+    fed, grid = origin.feed.tokens, origin.feed.grid
+    count = grid.batch * grid.length
+    if count:
+        tokens = fed.table[:count]
+        axis = TOKENS if len(values) == count else Axis("last")
+        if (
+            len(values) not in (count, tokens["sequence"].max() + 1)
+            and not len(values) % grid.batch
+        ):
+            axis = Axis("tail", min(len(values) // grid.batch, grid.length))
+        rows = TokenTable(tokens, grid, 0).places(axis)
+        unread = ~fed.wanted(tokens) & (tokens["flags"] & TokenFlag.PADDING == 0)
+        if origin.choice is not None and HostCopy.saw_device:
+            unread |= fed.wanted(tokens) & ~origin.choice.kept(count)
+        rows[~unread | (rows >= len(values))] = -1
+    else:
+        tokens, rows = np.zeros(len(values), TOKEN), np.arange(len(values), dtype=np.int32)
+        tokens["sequence"] = rows * grid.batch // len(values)
+    bad = np.flatnonzero((rows >= 0) & ~np.isfinite(values[rows]))[:NONFINITE_ROWS]
+    if not len(bad):
+        return None
+    tokens = tokens[bad]
+    requests = fed.requests and tuple(fed.requests[n] for n in tokens["sequence"].tolist())
+    tokens["name"] = anonymous_names(len(bad), secrets.token_hex(8))
+    tokens["previous"], tokens["id"], tokens["flags"] = 0, -1, TokenFlag.ANONYMOUS
+    tokens["sequence"] = np.arange(len(bad))
+    spec = TensorSpec("float32", (len(bad),), len(bad), (Segment(1),), axis=0)
+    return Pass(
+        root=root,
+        step=origin.step,
+        layout=Layout((Call(info.path, info.cls, -1, (), ((SLOT, 0),)),), (spec,)),
+        tokens=tokens,
+        axes=np.arange(len(bad), dtype=np.int32)[None],
+        rows=summarize(values[rows[bad], None]),
+        requests=requests,
+        time=when,
+    )

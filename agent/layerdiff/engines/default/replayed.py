@@ -1,0 +1,80 @@
+"""A call that was captured in a CUDA graph. Its arguments are read again after each replay."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from layerdiff.capture.model.adapter import Feed, Grid, Tokens
+from layerdiff.capture.model.inspection import mapping_of
+from layerdiff.engines.default import history
+from layerdiff.engines.default.reading import Arguments, cache_among, read_call
+
+if TYPE_CHECKING:
+    from layerdiff.capture.model.models import Model
+
+
+class ReplayedCall:
+    is_rehearsal = False
+
+    def __init__(
+        self, model: "Model", module: Module, arguments: Arguments, keep: Callable[[Tensor], Tensor]
+    ) -> None:
+        self._model, self._module = model, weakref.ref(module)
+        self.cache = cache_among(arguments)
+        # The graph itself may advance its inputs, so they are copied where the call finds them.
+        self._arguments = {
+            name: value if value is self.cache else _kept(value, keep)
+            for name, value in arguments.items()
+        }
+        length = history.filled_slots(self.cache)
+        self._length = keep(length) if isinstance(length, Tensor) else None  # a number goes stale
+        self._grid: Grid | None = None
+
+    def feed(self) -> Feed | None:
+        if self._grid is None:
+            notes = dict(self._model.notes)
+            first = self.read()
+            self._model.notes = notes  # that feed is never resolved, so no pass may follow it
+            self._grid = first.grid if first else None
+        return self._grid and ReplayFeed(self, self._grid)
+
+    def read(self) -> Feed | None:
+        module = self._module()
+        if module is None:
+            return None
+        return read_call(self._model, module, self._arguments, lambda _: self._length)
+
+
+class ReplayFeed(Feed):
+    def __init__(self, call: ReplayedCall, grid: Grid) -> None:
+        self.grid, self._call = grid, call
+        self._feed: Feed | None = None
+
+    def resolve_if_free(self) -> None:
+        pass
+
+    def guess(self) -> Tokens:
+        before = history.history_of(self._call.cache) if self.grid.length == 1 else None
+        return replace(super().guess(), sampled=before and before.lineage.of(self.grid))
+
+    def finish(self, output: object) -> None:
+        self._feed = self._call.read()
+        if self._feed is not None:
+            self._feed.resolve_if_free()
+            self._feed.finish(output)
+
+    def resolve(self) -> Tokens:
+        assert self._feed is not None
+        return self._feed.tokens
+
+
+def _kept(value: Any, keep: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        return keep(value)
+    if (mapping := mapping_of(value)) is not None:
+        return {key: _kept(item, keep) for key, item in mapping.items()}
+    return [_kept(item, keep) for item in value] if type(value) in (tuple, list) else value
