@@ -145,8 +145,16 @@ class Assembly:
                 return cached
         sources = _last_outputs.get(pending.feed) if pending.continuation else None
         trust_shapes = pending.continuation is None or pending.continuation.same_rows
+        blind = pending.continuation and pending.feed and pending.feed.logits_follow and not sources
+        last_rows = len(self._fed.requests) if blind else 0
         planner = Planner(
-            contents, self._tokens, two_sided, sources or [], trust_shapes, bool(pending.choice)
+            contents,
+            self._tokens,
+            two_sided,
+            sources or [],
+            trust_shapes,
+            bool(pending.choice),
+            last_rows,
         )
         plan = planner.plan(pending.initial_context, pending.context)
         numbers = [

@@ -37,7 +37,9 @@ class Planner:
         sources: list[Source],
         trust_shapes: bool,
         rows_were_chosen: bool,
+        last_rows: int,
     ) -> None:
+        self._last_rows = last_rows  # with no source to look in, so many rows are last tokens'
         self._partial = rows_were_chosen  # so a picked row's source may not have been read
         self._contents, self._tokens, self._sources = contents, tokens, sources
         self._two_sided, self._trust_shapes = two_sided, trust_shapes
@@ -171,7 +173,8 @@ class Planner:
     def _by_shape(self, call: PlannedCall, view: TensorView, other: bool) -> Axis | None:
         split = view.split
         if not self._trust_shapes:
-            return None
+            is_last = split.subset.axis if split.subset else split.rows == self._last_rows
+            return Axis("last") if self._last_rows and is_last else None
         if split.token_axis and split.token_axis.kind == "tail":
             return split.token_axis if call.info.logits_width else None
         if not self._two_sided:
