@@ -2,6 +2,8 @@
 
 from functools import cache
 
+import torch
+
 from layerdiff.capture.hooks import eager
 from layerdiff.capture.hooks.compiled import dynamo
 from layerdiff.capture.hooks.graphs.watch import cuda_graphs
@@ -10,6 +12,8 @@ from layerdiff.engines.default import DefaultAdapter
 from layerdiff.engines.sglang import SglangAdapter
 from layerdiff.engines.transformers_serve import TransformersAdapter
 from layerdiff.engines.vllm import VllmAdapter
+from layerdiff_core.notices import notify
+from layerdiff_core.torch_versions import untested
 
 
 def install() -> None:
@@ -20,6 +24,8 @@ def install() -> None:
 
 @cache
 def _install_once() -> None:
+    if warning := untested(torch.__version__):
+        notify(warning)
     dynamo.install()
     cuda_graphs()
     for adapter in (VllmAdapter(), SglangAdapter(), TransformersAdapter()):

@@ -19,6 +19,7 @@ from layerdiff_core.rules import Rules
 from layerdiff_core.typed_text import SettingError, as_switch, format_size, parse_size
 
 _PROBE_SECONDS = 120
+_GPU_SECONDS = 600
 _SERVER_SECONDS = 5
 _PROBE = """
 import json, sys
@@ -51,6 +52,27 @@ def diagnose(python: str) -> Iterator[Finding]:
     yield from _server()
 
 
+def diagnose_gpu(python: str) -> Iterator[Finding]:
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(settings.PREFIX)}
+    try:
+        command = [python, "-m", "layerdiff.gpu_check"]
+        done = subprocess.run(
+            command, env=environment, capture_output=True, text=True, timeout=_GPU_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        yield Finding("problem", f"{python} could not run the test ({type(error).__name__}).")
+        return
+    yield from (
+        Finding(*json.loads(line)) for line in done.stdout.splitlines() if line.startswith('["')
+    )
+    said = (line for line in done.stderr.splitlines() if line.startswith("layerdiff: The Triton"))
+    yield from (Finding("note", line.removeprefix("layerdiff: ")) for line in said)
+    if done.returncode:
+        yield Finding(
+            "problem", f"The test ended with status {done.returncode}: {done.stderr.strip()[-500:]}"
+        )
+
+
 def _switch() -> Iterator[Finding]:
     value = settings.given("ENABLE")
     if value and as_switch(value):
@@ -65,7 +87,7 @@ def _switch() -> Iterator[Finding]:
 
 
 def _filters() -> Iterator[Finding]:
-    for name in ("INCLUDE", "EXCLUDE", "STEPS", "FILTER"):
+    for name in ("INCLUDE", "EXCLUDE", "STEPS", "FILTER", "SAMPLE"):
         value = settings.given(name)
         if value is None:
             continue

@@ -46,6 +46,25 @@ def inductor():
     return prefill(torch.compile(llama(), fullgraph=True))
 
 
+def every_module():
+    os.environ["LAYERDIFF_COMPILED"] = "all"
+    return inductor()
+
+
+def bfloat16():
+    return prefill(torch.compile(llama().bfloat16(), fullgraph=True)).float()
+
+
+@torch.no_grad()
+def fused_with_its_neighbours():
+    """Inductor folds the sum into the product, and keeps the norm in float32 for the softmax."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64, bias=False), torch.nn.LayerNorm(64))
+    model[0].register_forward_hook(lambda _, args, output: output + args[0])
+    model, x = model.bfloat16(), torch.randn(16, 64).bfloat16()
+    return torch.compile(lambda x: model(x).softmax(-1))(x).float()
+
+
 def inductor_fault():
     model = llama()
     model.model.layers[1].mlp.down_proj.weight.data *= 1.02
@@ -113,6 +132,9 @@ CASES = {
     "eager": lambda: prefill(llama()),
     "eager_deep": lambda: prefill(llama(LAYERS)),
     "inductor": inductor,
+    "every_module": every_module,
+    "bfloat16": bfloat16,
+    "fused_with_its_neighbours": fused_with_its_neighbours,
     "inductor_fault": inductor_fault,
     "with_cache": with_cache,
     "layer_by_layer": layer_by_layer,

@@ -34,6 +34,7 @@ def tiny_model(tmp_path_factory):
         num_hidden_layers=2,
         num_attention_heads=4,
         num_key_value_heads=2,
+        initializer_range=0.08,
     )
     torch.manual_seed(0)
     LlamaForCausalLM(config).save_pretrained(folder)

@@ -48,7 +48,7 @@ def environment(store, run, **more):
 
 
 def run_to_end(command, store, run, **more):
-    """Returns what the command wrote to stderr."""
+    """Returns what the command printed."""
     done = subprocess.run(
         [str(word) for word in command],
         env=environment(store, run, **more),
@@ -57,7 +57,7 @@ def run_to_end(command, store, run, **more):
         timeout=START_SECONDS,
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    return done.stderr
+    return done.stdout + done.stderr
 
 
 def replay(store, run, *flags):

@@ -11,6 +11,7 @@ from tests.engines.serving import HERE, compare, environment, passes_of
 pytestmark = pytest.mark.slow
 
 TOKENS = 24
+FUSED = ("inductor", "bfloat16", "fused_with_its_neighbours")
 
 
 def run_cases(store, *cases, **variables):
@@ -35,7 +36,7 @@ def recorded(store):
 
 @pytest.fixture(scope="module")
 def untouched(store):
-    cases = ["inductor", "graph_break"]
+    cases = [*FUSED, "graph_break"]
     return run_cases(store, *cases, RUN_PREFIX="untouched-", LAYERDIFF_COMPILED="0")
 
 
@@ -50,7 +51,7 @@ def calls(store, run):
 @pytest.mark.parametrize(
     ("case", "baseline"),
     [
-        ("inductor", "eager"),
+        ("every_module", "eager"),
         ("graph_break", "eager"),
         ("inside_function", "eager"),
         ("layer_by_layer", "eager_deep"),
@@ -59,7 +60,7 @@ def calls(store, run):
 def test_the_same_calls_are_recorded_as_in_eager_mode(store, recorded, case, baseline):
     assert calls(store, case) == calls(store, baseline)
     report = compare(store, baseline, case)
-    assert report.verdict == ("within_noise" if case == "inductor" else "identical")
+    assert report.verdict == ("within_noise" if case == "every_module" else "identical")
     assert (report.coverage.tokens_compared, report.coverage.unseen) == (TOKENS, [])
 
 
@@ -86,11 +87,19 @@ def test_dumps_and_their_context_are_recorded_in_the_graph(store, recorded):
     assert dumps == [{"layer_id": 0, "part": "mlp"}, {"layer_id": 1, "part": "mlp"}]
 
 
-def test_float32_outputs_keep_their_bits(recorded, untouched):
+def test_outputs_keep_their_bits(recorded, untouched):
     facts, stderr = recorded
-    assert facts["inductor"]["output"] == untouched[0]["inductor"]["output"]
+    for case in FUSED:
+        assert facts[case]["output"] == untouched[0][case]["output"]
     assert facts["layer_by_layer"]["output"] == facts["eager_deep"]["output"]
-    assert "can change rounding. LAYERDIFF_COMPILED=0" in stderr
+    assert stderr.count("can change rounding") == 1  # in the case that asks for every module
+
+
+def test_by_default_the_linear_layers_are_compared(store, recorded):
+    for case in ("inductor", "bfloat16"):
+        report = compare(store, "eager", case)
+        assert (report.verdict, report.coverage.unseen) == ("within_noise", [])
+        assert sum(layer.module.endswith("_proj") for layer in report.layers) == 14
 
 
 def test_layers_left_alone_are_reported_as_unseen(store, recorded, untouched):

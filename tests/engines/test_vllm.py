@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -49,11 +51,17 @@ def traffic(venv, store, zoo_ids):
     return run, answers
 
 
-def offline(venv, store, name, model, prompts, fault=None, **options):
+def offline(venv, store, name, model, prompts, faults=(), variables=None, **options):
+    """Returns the run's name, and what the engine printed."""
     run = f"{venv.name}-{name}"
+    # With or without the agent, 0.35's warm-up refuses kernels that Triton only interprets.
+    options |= {"dtype": "bfloat16", "kernel_config": {"enable_jit_warmup": False}}
     command = [venv / "bin/python", HERE / "vllm_offline.py", model, json.dumps(prompts)]
-    command += ["--options", json.dumps(options), *(["--fault", fault] if fault else [])]
-    return run, run_to_end(command, store, run, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    command += ["--options", json.dumps(options), *(f"--fault={fault}" for fault in faults)]
+    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(variables or {})}
+    return run, run_to_end(
+        command, store, run, VLLM_CACHE_ROOT=str(store.parent / venv.name), **variables
+    )
 
 
 def test_float32_beside_other_requests_is_within_noise(store, traffic, zoo_ids):
@@ -89,25 +97,28 @@ def test_replay_covers_all_of_the_traffic(store, traffic):
     assert report.coverage.tokens_candidate_only == report.coverage.tokens_baseline_only == 0
 
 
-def test_bfloat16_is_within_noise(venv, store, zoo_ids):
-    run, _ = offline(venv, store, "bf16", MODEL, [zoo_ids, *OTHER_PROMPTS], dtype="bfloat16")
-    report = compare(store, "zoo", run)
-    assert (report.verdict, report.culprits) == ("within_noise", [])
-    assert report.coverage.tokens_compared >= len(zoo_ids)
+def digest(output):
+    return re.search(r"^digest (\w+)", output, re.MULTILINE)[1]
 
 
-def test_a_weight_that_is_two_percent_off_is_blamed_alone(venv, store, zoo_ids):
-    fault = "model.layers.14.mlp.down_proj"
-    run, _ = offline(venv, store, "fault", MODEL, [zoo_ids, *OTHER_PROMPTS], fault)
-    assert [culprit.module for culprit in compare(store, "zoo", run).culprits] == [fault]
+def test_the_default_mode_keeps_its_bits_and_has_its_faults_named(venv, store, tiny_model, zoo_ids):
+    """FULL_SIZE=1 runs it on the pretrained model, which takes minutes to compile."""
+    model, layers = (MODEL, 30) if os.environ.get("FULL_SIZE") else (tiny_model, 2)
+    faults = [f"model.layers.{layers // 2}.{name}" for name in ("mlp.down_proj", "self_attn")]
+    start = partial(offline, venv, store, model=model, prompts=[zoo_ids, *OTHER_PROMPTS])
+    with ThreadPoolExecutor() as pool:
+        plain = pool.submit(start, "plain", variables={"LAYERDIFF_ENABLE": "0"})
+        _, cold = start("cold")
+    run, warm = start("warm", faults=faults)
+    assert digest(plain.result()[1]) == digest(cold) == digest(warm)
+    assert "Directly load AOT compilation" in warm
 
-
-def test_a_compiled_engine_starts_and_says_what_is_unseen(venv, store, tiny_model):
-    # With or without the agent, 0.35's warm-up refuses kernels that Triton only interprets.
-    options = {"enforce_eager": False, "kernel_config": {"enable_jit_warmup": False}}
-    run, stderr = offline(venv, store, "compiled", tiny_model, OTHER_PROMPTS, **options)
-    assert "Start vLLM with --enforce-eager" in stderr
     report = compare(store, replay(store, run), run)
-    assert report.culprits == []
-    assert any("--enforce-eager" in line for line in report.coverage.unseen)
-    assert not any("layers" in layer.module for layer in report.layers)
+    assert (report.verdict, report.coverage.unseen) == ("within_noise", [])
+    assert len(report.layers) > 4 * layers
+    assert report.coverage.tokens_candidate_only == 0
+    for fault in faults:
+        faulty = f"{run}-{fault}"
+        assert [each.module for each in compare(store, replay(store, faulty), faulty).culprits] == [
+            fault
+        ]

@@ -1,31 +1,82 @@
-"""Runs prompts through vLLM's offline engine, optionally with one weight 2% off."""
+"""Runs prompts through vLLM's offline engine: once as it is, then with each fault as a new run.
+
+It prints a digest of the first run's log-probabilities.
+"""
 
 import argparse
+import hashlib
 import json
+import os
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from vllm import LLM, SamplingParams
 
 
-def disturb(model, path):
-    weight = model.get_submodule(path).weight.data
-    noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
-    weight *= 1 + 0.02 * noise.to(weight.dtype)
+@contextmanager
+def spoiled_weight(module):
+    weight = module.weight.data
+    before, noise = (
+        weight.clone(),
+        torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)),
+    )
+    weight *= 1 + 0.05 * noise.to(weight.dtype)
+    yield
+    weight.copy_(before)
+
+
+def wrong_scale_at_decode(module):
+    kernel = module.attn.impl
+    forward, scale = kernel.forward, kernel.scale
+
+    def attend(layer, query, key, value, cache, metadata, *args, **kwargs):
+        kernel.scale = scale * (1.3 if metadata.max_query_len == 1 else 1)
+        return forward(layer, query, key, value, cache, metadata, *args, **kwargs)
+
+    return mock.patch.multiple(kernel, forward=attend, scale=scale)
+
+
+def load_cached_graphs():
+    """As vLLM does on a GPU, without tracing. Its CPU backend lacks one step of that."""
+    load = torch.compiler.load_compiled_function
+
+    def loading(*args, **kwargs):
+        loaded = load(*args, **kwargs)
+        loaded._artifacts.compiled_fn.finalize_loading = lambda _: None
+        return loaded
+
+    torch.compiler.load_compiled_function = loading
 
 
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("model")
     parser.add_argument("prompts", type=json.loads)
-    parser.add_argument("--fault")
+    parser.add_argument("--fault", action="append", default=[])
     parser.add_argument("--options", type=json.loads, default={})
     args = parser.parse_args()
-    options = {"dtype": "float32", "enforce_eager": True} | args.options
-    llm = LLM(args.model, max_model_len=256, max_num_seqs=4, max_num_batched_tokens=256, **options)
-    if args.fault:
-        llm.apply_model(lambda model: disturb(model, args.fault))
+
+    load_cached_graphs()
+    llm = LLM(
+        args.model, max_model_len=256, max_num_seqs=4, max_num_batched_tokens=256, **args.options
+    )
     prompts = [{"prompt_token_ids": ids} for ids in args.prompts]
-    llm.generate(prompts, SamplingParams(max_tokens=4, temperature=0, ignore_eos=True))
+    sampling = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True, logprobs=5)
+    steps = [step for each in llm.generate(prompts, sampling) for step in each.outputs[0].logprobs]
+    values = [entry.logprob for step in steps for entry in step.values()]
+    print("digest", hashlib.sha256(repr(values).encode()).hexdigest())
+
+    run = os.environ.get("LAYERDIFF_RUN")
+    for path in args.fault:
+        from layerdiff import dumper
+
+        os.environ["LAYERDIFF_RUN"] = f"{run}-{path}"
+        dumper.override_enable(True)
+        llm.reset_prefix_cache()
+        [module] = llm.apply_model(lambda model, path=path: model.get_submodule(path))
+        with (wrong_scale_at_decode if path.endswith("attn") else spoiled_weight)(module):
+            llm.generate(prompts, sampling)
 
 
 if __name__ == "__main__":

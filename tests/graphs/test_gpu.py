@@ -1,5 +1,7 @@
 """What only a real GPU can show."""
 
+import sys
+
 import pytest
 import torch
 import transformers as hf
@@ -7,6 +9,7 @@ import transformers as hf
 from layerdiff import dumper
 from layerdiff.kernels import fingerprint
 from layerdiff_client import Client
+from layerdiff_client.diagnosis import diagnose_gpu
 from tests.graphs.test_replays import TinyForCausalLM, assert_quiet, hashes, texts
 from tests.support.recorded import reset_agent
 
@@ -98,3 +101,8 @@ def test_a_long_pass_reads_only_its_budget(graphs, record):
     thin = record(lambda: model(ids), model, PASS_TOKENS=100)
     assert 190 < len(hashes(thin, "layers.1.down")) <= 200
     assert hashes(thin).items() <= hashes(whole).items()
+
+
+def test_the_doctor_finds_nothing_wrong(graphs):
+    findings = list(diagnose_gpu(sys.executable))
+    assert [finding.level for finding in findings] == ["ok"] * 5, findings

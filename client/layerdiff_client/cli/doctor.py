@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from layerdiff_client.cli import common
-from layerdiff_client.diagnosis import diagnose
+from layerdiff_client.diagnosis import diagnose, diagnose_gpu
 from layerdiff_core.render.terminal import wrapped
 
 
@@ -16,12 +16,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="the interpreter that runs the model (default: this one)",
     )
+    parser.add_argument(
+        "--gpu", action="store_true", help="instead, test recording on this GPU, in about a minute"
+    )
     common.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     findings = []
-    for finding in diagnose(args.python):
+    for finding in (diagnose_gpu if args.gpu else diagnose)(args.python):
         findings.append(finding)
         if not args.json:
             lines = wrapped(
@@ -31,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     problems = sum(finding.level == "problem" for finding in findings)
     if args.json:
         common.emit_json({"items": [finding._asdict() for finding in findings]})
-    elif not problems:
+    elif not problems and not args.gpu:
         common.emit()
         common.emit_paragraph(
             "Nothing here stops recording. If a run is still missing, check that its process has "
