@@ -12,6 +12,9 @@ NORM = r"Norm$"
 ACTIVATION = r"Activation$|^ReLU$"
 BLOCK = r"(DecoderLayer|Block|BertLayer|RobertaLayer|v2Layer|MLP)$"
 ATTENTION = r"Attention$"
+ROUTER = r"Router$"
+EXPERTS = r"Experts$|NaiveMoe$"
+SCAN = r"Mixer$"
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,44 @@ def _scale_attention(module, size):
     module.scaling *= 0.5
 
 
+def _on_choices(change):
+    """A router returns its scores, the chosen experts' weights, and their ids."""
+
+    def plant(module, size):
+        module.register_forward_hook(lambda _, args, out: (out[0], *change(*out)))
+
+    return plant
+
+
+def _shift_ids(scores, weights, ids):
+    return weights, (ids + 1) % scores.shape[-1]
+
+
+def _replace_last_choice(scores, weights, ids):
+    ids = ids.clone()
+    ids[:, -1] = scores.argmin(-1)
+    return weights, ids
+
+
+def _spoil_expert(module, size):
+    module.down_proj.data[3] *= 2
+
+
+def _slow_decay(module, size):
+    """The state forgets too slowly, with the checkpoint's weights unchanged."""
+    forward = module.forward
+
+    def slowed(*args, **kwargs):
+        kept = module.A_log.data
+        module.A_log.data = kept - 3
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            module.A_log.data = kept
+
+    module.forward = slowed
+
+
 KINDS = {
     "gain": Kind(f"{LINEAR}|{NORM}", on_output(lambda out, size: out * (1 + size))),
     "noise": Kind(f"{LINEAR}|{NORM}|{ACTIVATION}", on_output(_noise)),
@@ -125,5 +166,11 @@ KINDS = {
     "dropped_tile": Kind(LINEAR, _drop_tile),
     "wrong_activation": Kind(ACTIVATION, _swap_activation),
     "attention_scale": Kind(ATTENTION, _scale_attention),
+    "shifted_ids": Kind(ROUTER, _on_choices(_shift_ids)),
+    "wrong_last_choice": Kind(ROUTER, _on_choices(_replace_last_choice)),
+    "routing_weights": Kind(ROUTER, _on_choices(lambda _, weights, ids: (weights * 0.7, ids))),
+    "bad_expert": Kind(EXPERTS, _spoil_expert),
+    "experts_noise": Kind(EXPERTS, on_output(_noise)),
+    "slow_decay": Kind(SCAN, _slow_decay),
     "downcast": Kind(LINEAR, on_output(lambda out, size: out.bfloat16()), only="float32"),
 }

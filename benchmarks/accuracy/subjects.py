@@ -1,8 +1,8 @@
-"""The pretrained models, and the ways to feed each the same input."""
+"""The models, and the ways to feed each the same input."""
 
 import inspect
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 
 import torch
@@ -10,16 +10,53 @@ import transformers
 
 from benchmarks.accuracy.texts import image, text
 
+_SHAPE = {
+    "vocab_size": 2048,
+    "hidden_size": 192,
+    "intermediate_size": 384,
+    "num_hidden_layers": 5,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "initializer_range": 0.06,
+    "pad_token_id": 0,
+    "max_position_embeddings": 4096,
+}
+_LATENT_ATTENTION = {
+    "num_key_value_heads": 6,
+    "head_dim": 16,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 32,
+}
+_SCAN = {"vocab_size": 2048, "hidden_size": 128, "num_hidden_layers": 4, "state_size": 16}
+_HYBRID = {"mamba_n_heads": 12, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 32}
+_EXPERTS = {"moe_intermediate_size": 80, "norm_topk_prob": True}
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Subject:
+    """A checkpoint, or a model type with the `config` of a small model with random weights."""
+
     checkpoint: str
     family: str  # "decoder", "encoder", "seq2seq" or "vision"
+    config: dict = field(default_factory=dict)
+    held_out: bool = False  # the model of noise was not calibrated on it
+    recurrent: bool = False  # it carries a state, which padding and chunks may disturb
+    long: bool = False  # it also gets prompts of LONG tokens
 
     @property
     def schedules(self) -> list[str]:
+        if self.recurrent:
+            return ["plain", "whole", "batched"]
         extra = {"decoder": ["whole", "chunked", "left_padded"], "seq2seq": ["whole"]}
         return ["plain", "batched", *extra.get(self.family, [])]
+
+
+def _small(model_type: str, config: dict, **traits: bool) -> Subject:
+    return Subject(model_type, "decoder", config, **traits)
 
 
 SUBJECTS = {
@@ -28,13 +65,40 @@ SUBJECTS = {
     "bert": Subject("sentence-transformers/all-MiniLM-L12-v2", "encoder"),
     "t5": Subject("google-t5/t5-small", "seq2seq"),
     "dinov2": Subject("facebook/dinov2-small", "vision"),
-    "gpt2": Subject("openai-community/gpt2", "decoder"),
-    "distilbert": Subject("distilbert/distilbert-base-uncased", "encoder"),
-    # No limit was set by looking at these.
-    "roberta-held-out": Subject("FacebookAI/roberta-base", "encoder"),
-    "flan-held-out": Subject("google/flan-t5-small", "seq2seq"),
+    "gemma2": _small("gemma2", _SHAPE | {"sliding_window": 24}, long=True),
+    "qwen3-moe": _small(
+        "qwen3_moe", _SHAPE | _EXPERTS | {"num_experts": 64, "num_experts_per_tok": 8}, long=True
+    ),
+    "deepseek": _small(
+        "deepseek_v3",
+        _SHAPE
+        | _LATENT_ATTENTION
+        | _EXPERTS
+        | {"n_routed_experts": 64, "num_experts_per_tok": 6, "n_group": 8, "topk_group": 4}
+        | {"first_k_dense_replace": 1},
+    ),
+    "mamba2": _small(
+        "mamba2",
+        _SCAN | {"num_heads": 8, "head_dim": 32, "n_groups": 2, "chunk_size": 32},
+        recurrent=True,
+    ),
+    "distilbert": Subject("distilbert/distilbert-base-uncased", "encoder", held_out=True),
+    "roberta": Subject("FacebookAI/roberta-base", "encoder", held_out=True),
+    "flan": Subject("google/flan-t5-small", "seq2seq", held_out=True),
+    "gpt2": Subject("openai-community/gpt2", "decoder", held_out=True),
+    "olmo2": _small("olmo2", _SHAPE, held_out=True, long=True),
+    "mixtral": _small("mixtral", _SHAPE | {"num_local_experts": 8}, held_out=True, long=True),
+    "glm4-moe": _small(
+        "glm4_moe",
+        _SHAPE | _EXPERTS | {"n_routed_experts": 40, "num_experts_per_tok": 4},
+        held_out=True,
+    ),
+    "bamba": _small(
+        "bamba", _SHAPE | _HYBRID | {"attn_layer_indices": [2]}, held_out=True, recurrent=True
+    ),
 }
 DECODE_STEPS = 6
+LONG = 2000
 
 
 @lru_cache(maxsize=3)
@@ -45,7 +109,13 @@ def load(subject: Subject, dtype: str) -> torch.nn.Module:
     }
     torch.manual_seed(0)  # some checkpoints lack a layer, such as RoBERTa's pooler
     loader = loaders.get(subject.family, transformers.AutoModel)
-    return loader.from_pretrained(subject.checkpoint, dtype=getattr(torch, dtype)).eval()
+    if not subject.config:
+        return loader.from_pretrained(subject.checkpoint, dtype=getattr(torch, dtype)).eval()
+    config = transformers.AutoConfig.for_model(subject.checkpoint, **subject.config)
+    weights = loader.from_config(config, dtype=torch.float32).state_dict()
+    model = loader.from_config(config, dtype=getattr(torch, dtype))
+    model.load_state_dict(weights)
+    return model.eval()
 
 
 @cache
@@ -53,11 +123,15 @@ def _tokenizer(checkpoint: str) -> transformers.PreTrainedTokenizerBase:
     return transformers.AutoTokenizer.from_pretrained(checkpoint)
 
 
-def inputs(subject: Subject, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
+def inputs(subject: Subject, seed: int, long: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
     """The input, and an unrelated longer one to batch it with."""
     if subject.family == "vision":
         return image(seed), image(seed + 10_000)
-    length = random.Random(seed).randint(32, 72)
+    length = LONG if long else random.Random(seed).randint(32, 72)
+    if subject.config:
+        generator = torch.Generator().manual_seed(seed)
+        ids = torch.randint(3, 2048, (1, 2 * length + 5), generator=generator)
+        return ids[:, :length], ids[:, length:]
     first, second = (_tokenizer(subject.checkpoint)(text(s)).input_ids for s in (seed, -seed - 1))
     return torch.tensor([first[:length]]), torch.tensor([second[: length + 5]])
 
@@ -80,7 +154,10 @@ def feed(subject: Subject, model, given: torch.Tensor, other: torch.Tensor, sche
         if schedule == "left_padded":
             arguments["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
         target = target.expand(2, -1)
-    key = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    parameters = inspect.signature(model.forward).parameters
+    key = next(
+        (name for name in ("cache", "cache_params") if name in parameters), "past_key_values"
+    )
     if subject.family == "seq2seq" and schedule == "plain":
         encoded, kept = model.get_encoder()(**arguments), None
         for token in target.split(1, dim=1):
@@ -90,7 +167,9 @@ def feed(subject: Subject, model, given: torch.Tensor, other: torch.Tensor, sche
     elif subject.family == "decoder" and schedule in ("plain", "chunked"):
         sizes = [given.shape[1] - DECODE_STEPS] + [1] * DECODE_STEPS
         kept = None
-        for chunk in given.split(sizes if schedule == "plain" else 17, dim=1):
-            kept = model(chunk, use_cache=True, **{key: kept})[1]
+        for chunk in given.split(
+            sizes if schedule == "plain" else max(17, given.shape[1] // 8), dim=1
+        ):
+            kept = model(chunk, use_cache=True, **{key: kept})[key]
     else:
         model(**arguments)

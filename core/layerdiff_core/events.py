@@ -39,6 +39,9 @@ class ModelDescription(EventModel):
     config: dict[str, JsonValue] = {}
     modules: dict[str, str] = {}  # path to class, recorded or not
     weights: dict[str, Fingerprint] = {}  # by path, such as "model.norm.weight"
+    attributes: dict[str, dict[str, ContextValue]] = {}  # modules' plain ones, by path
+    # A later description holds only this: the weights that changed, and the step that saw it.
+    changed: dict[str, int] = {}
 
 
 class TokenTexts(EventModel):

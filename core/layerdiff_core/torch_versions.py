@@ -11,4 +11,4 @@ def untested(version: str) -> str | None:
     if OLDEST <= number <= NEWEST:
         return None
     tested = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
-    return f"layerdiff is tested with torch {tested}, and this is {version}. It says so if some layers go unseen."
+    return f"layerdiff is tested with torch {tested}, and this is {version}."

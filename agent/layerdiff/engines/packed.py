@@ -21,6 +21,7 @@ from layerdiff.capture.model.adapter import (
 from layerdiff.capture.model.inspection import peek
 from layerdiff.capture.state import control
 from layerdiff.capture.state.weak import ByIdentity
+from layerdiff.capture.stream import writer
 from layerdiff_core.naming import bidirectional_names, chain_names, seed_name
 from layerdiff_core.records import TokenFlag
 from layerdiff_core.rows import Rows
@@ -190,6 +191,13 @@ def feed_without_requests(ids: torch.Tensor, positions: torch.Tensor) -> PackedF
     if not ids.numel() == positions.numel() == positions.shape[-1]:
         raise ValueError("token ids and positions differ in shape")
     return PackedFeed([], ids, positions)
+
+
+def note_sampling(parameters: object) -> None:
+    if not writer.current().knows_generation:
+        names = ("temperature", "top_k", "top_p", "min_p", "seed")
+        penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+        writer.current().note_generation({n: peek(parameters, n) for n in names + penalties})
 
 
 def is_encoder(root: Module) -> bool:

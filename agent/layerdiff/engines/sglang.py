@@ -25,6 +25,7 @@ from layerdiff.engines.packed import (
     Span,
     feed_without_requests,
     is_encoder,
+    note_sampling,
     unknown,
 )
 from layerdiff.engines.watching import Engine, Watching, comes_from
@@ -205,6 +206,7 @@ class SglangAdapter(Adapter):
 
 
 def _history(runner: Any, request: Any) -> History:
+    note_sampling(request.sampling_params)
     # An image needs no condition: the ids that stand in for it are made from its hash.
     conditions = []
     if request.lora_id:  # the id is new at each launch

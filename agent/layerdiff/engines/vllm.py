@@ -27,6 +27,7 @@ from layerdiff.engines.packed import (
     Span,
     feed_without_requests,
     is_encoder,
+    note_sampling,
     unknown,
 )
 from layerdiff.engines.watching import Engine, Watching, comes_from
@@ -242,6 +243,7 @@ class VllmAdapter(Adapter):
             requests.histories[new.req_id] = history = _history(new)
             if history.sampled:
                 requests.sampled.add(new.req_id)
+                note_sampling(new.sampling_params)
         step = self._progress.step = Step(runner, scheduled)
         self._progress.serving = False
         yield

@@ -171,6 +171,8 @@ def open_pass(model: Model, fed: Feed | Continuation | None, info: ModuleInfo | 
         opened.watched = origin, info
     if writer.current().describe(model):
         report_scripted(model.root)
+    if isinstance(fed, Feed) and not fed.is_idle and fed.grid.length != 1 and info is not None:
+        writer.current().note_changed_weights(model, origin.step)
     if not origin.feed.is_idle and (origin.choice is None or origin.choice.count):
         continuation = fed if isinstance(fed, Continuation) else None
         opened.recording = latest.recording = Recording(origin, continuation)

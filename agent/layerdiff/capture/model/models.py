@@ -26,6 +26,7 @@ from layerdiff.capture.model.module_info import (
     storable,
     uncompiled_path,
 )
+from layerdiff.capture.model.weight_watch import WeightWatch
 from layerdiff.capture.state import control
 from layerdiff.capture.state.weak import ByIdentity
 from layerdiff_core.interrupts import pass_on_interrupt
@@ -64,6 +65,7 @@ class Model:
         self.notes: dict[str, Any] = {}  # the adapter's own
         self.muted = False  # by dumper.detach(model)
         self.has_state = any(True for _ in root.parameters()) or any(True for _ in root.buffers())
+        self.weights = WeightWatch()
         self._name = ""
         self._announced = 0
         self._transient: set[type] = set()
@@ -89,8 +91,8 @@ class Model:
             self._name = f"{cls}#{_names[cls]}" if self.has_state and _names[cls] > 1 else cls
         return self._name
 
-    def forget_name(self) -> None:
-        self._name = ""
+    def begin_run(self) -> None:
+        self._name, self.weights = "", WeightWatch()
 
     def announce(self) -> None:
         while self._announced < len(callbacks):
@@ -235,7 +237,7 @@ def _encoder_decoder_around(encoder: Module) -> Module:
 def start_numbering_again() -> None:
     _names.clear()
     for model in list(owners.by_id.values()):
-        model.forget_name()
+        model.begin_run()
 
 
 def _holds(model: object, module: Module) -> bool:

@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,12 @@ _FLAGS = {
 _SECRET_KEY = re.compile(
     r"(?i)(^|_)(secret|password|passwd|credentials?|auth|api_?key)(_|$)|token$"
 )
+_GENERATION = (
+    "do_sample", "temperature", "top_k", "top_p", "min_p", "num_beams", "repetition_penalty",
+    "presence_penalty", "frequency_penalty", "no_repeat_ngram_size", "length_penalty", "seed",
+)  # fmt: skip
 _LONGEST_VALUE = 4000
+_LONGEST_WORD = 24  # such as an activation's name; longer text may be a prompt
 
 
 def environment(root: Module | None) -> Environment:
@@ -102,6 +108,11 @@ def model_description(root: Module, name: str) -> tuple[ModelDescription, dict[s
             for path, module in root.named_modules()
             if uncompiled(module) is module
         },
+        attributes={
+            _path(path): found
+            for path, module in root.named_modules()
+            if (found := _attributes(module))
+        },
     )
     tensors = (
         *root.named_parameters(remove_duplicate=False),
@@ -121,6 +132,29 @@ def add_fingerprints(description: ModelDescription, weights: dict[str, Tensor]) 
         except UnreadableTensor:  # offloaded or packed
             continue
         description.weights[path] = taken[id(tensor)]
+
+
+def generation_settings(settings: Mapping[str, object]) -> Environment:
+    values = {
+        key: settings[key] for key in _GENERATION if type(settings.get(key)) in (bool, int, float)
+    }
+    return Environment(
+        values={f"generation.{key}": _plain(value, 0) for key, value in values.items()}
+    )
+
+
+def _attributes(module: Module) -> dict[str, ContextValue]:
+    return {
+        storable(name): _plain(value, 0)
+        for name, value in vars(module).items()
+        if isinstance(name, str)
+        and (
+            type(value) in (bool, float)
+            or (type(value) is int and abs(value) < 1 << 63)
+            or (type(value) is str and len(value) <= _LONGEST_WORD)
+        )
+        and not (name.startswith("_") or name == "training" or _SECRET_KEY.search(name))
+    }
 
 
 def _path(path: str) -> str:

@@ -51,7 +51,7 @@ class Stream:
         _begun.add(self._info.id)
 
     def add_event(self, event: Event) -> None:
-        if isinstance(event, ModelDescription):
+        if isinstance(event, ModelDescription) and not event.changed:
             self._texts[event.root] = Texts(event.source)
         self._events.append(event)
 

@@ -8,7 +8,7 @@ import multiprocessing.util
 import os
 import threading
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -24,7 +24,7 @@ from layerdiff.capture.stream.stream import Stream
 from layerdiff.capture.trace import whole
 from layerdiff.capture.trace.tape import Chunk
 from layerdiff_core import settings
-from layerdiff_core.events import Event, Loss
+from layerdiff_core.events import Event, Loss, ModelDescription
 from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.notices import warn_once
 from layerdiff_core.records import Pass
@@ -48,6 +48,7 @@ class Writer:
         self.identity = _identity()
         self._stream = Stream()
         self.allowance, self.rank = self._stream.allowance, self._stream.rank
+        self.knows_generation = False
         self.unseen: set[str] = set()  # the reasons that have been reported
         self._limit = settings.size("QUEUE_BYTES")
         self._jobs: deque[tuple[int, Callable[[], object]]] = deque()
@@ -146,6 +147,24 @@ class Writer:
         self._attempts[""] = self._attempts[name] = _DESCRIBE_ATTEMPTS
         self._saw_weights |= has_weights
         return True
+
+    def note_generation(self, settings: Mapping[str, object]) -> None:
+        """The first request's settings stand for the run's."""
+        if not self.knows_generation and switches.enabled():
+            self.knows_generation = True
+            self._put(0, partial(self._stream.add_event, describe.generation_settings(settings)))
+
+    def note_changed_weights(self, model: models.Model, step: int) -> None:
+        if (look := model.weights.look(model.root)) is not None:
+            self._put(
+                _JOB_BYTES, partial(self._report_changes, model.name, step, look), reserve=True
+            )
+
+    def _report_changes(self, root: str, step: int, look: Callable[[], list[str]]) -> None:
+        if changed := look():
+            self._stream.add_event(
+                ModelDescription(root=root, changed=dict.fromkeys(changed, step))
+            )
 
     def count_loss(self, reason: str, **counts: int) -> None:
         for what, count in counts.items():

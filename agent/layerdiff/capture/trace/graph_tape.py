@@ -156,6 +156,9 @@ class GraphTape(Tape):
     def seal(self) -> None:
         pass
 
+    def _read_scaled(self, slot: str, codes: Tensor, scale: Tensor) -> None:
+        pass  # a probe only copies, and the codes alone would mislead
+
     @isolated
     def _note_output(self, part: Part, stage: Stage, info: ModuleInfo, output: Tensor) -> None:
         if (peaks := stage.scratch(output.shape[:-1], output.dtype)) is not None:

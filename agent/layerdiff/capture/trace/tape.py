@@ -25,6 +25,7 @@ from layerdiff.capture.trace.row_choice import RowChoice
 from layerdiff.capture.trace.views import TensorView, TensorViews
 from layerdiff.capture.trace.whole import Keeper, reason_to_keep
 from layerdiff.kernels import Batch, UnreadableTensor
+from layerdiff.kernels.float8 import codes_and_scale, scaled
 from layerdiff.kernels.summaries import Summaries
 from layerdiff.kernels.tensors import picked_rows
 from layerdiff_core.interrupts import pass_on_interrupt
@@ -173,7 +174,11 @@ class Tape:
                     value, sharding = parallel.unwrap(value)
                     self._read_special(slot, value, self.views[value.shape, value.dtype], sharding)
             elif depth < _DEEPEST and _may_hold_tensors(type(value)):
-                for key, item in items_of(value):
+                items = items_of(value)
+                if not self._is_dump() and (pair := codes_and_scale(item for _, item in items)):
+                    self._read_scaled(slot or "0", *pair)
+                    return
+                for key, item in items:
                     inner = f"{slot}.{key}" if slot else key
                     if type(item) not in _LEAVES and (self._is_dump() or not is_ignored(inner)):
                         self._read(inner, item, depth + 1)
@@ -182,6 +187,10 @@ class Tape:
             self.lost += 1
             kind = "cannot be read" if isinstance(error, UnreadableTensor) else "was not summarized"
             warn_once(kind, f"A {type(value).__name__} {kind}, and is counted as lost: {error}")
+
+    def _read_scaled(self, slot: str, codes: Tensor, scale: Tensor) -> None:
+        """The values that the codes stand for, under the codes' dtype, which has their rounding."""
+        self._read_special(slot, scaled(codes, scale), self.views[codes.shape, codes.dtype], None)
 
     def _is_dump(self) -> bool:
         return self._special is not None and self._special.kind == "dump"

@@ -222,7 +222,7 @@ def _by_tokens(
             batch * grid.kept_logits, Axis("tail", grid.kept_logits), maybe_gathered=True
         )
     if len(shape) == 2 and shape[1] in heads and shape[0] and shape[0] % count == 0:
-        return RowSplit(count, TOKENS)
+        return RowSplit(count, TOKENS, maybe_gathered=True)  # or rows sorted by expert
     if len(shape) <= 2 and shape[0] == length != batch and length > 1:
         return RowSplit(length, BROADCAST, maybe_gathered=True)
     if shape == grid.last_logits:

@@ -10,9 +10,16 @@ from torch.nn import Module, Parameter
 from torch.nn.modules.loss import _Loss
 
 from layerdiff.capture.model.adapter import Adapter, CapturedCall, Continuation, Feed
-from layerdiff.capture.model.inspection import calling_frames, locals_of, uncompiled
+from layerdiff.capture.model.inspection import (
+    attributes_of,
+    calling_frames,
+    defines,
+    locals_of,
+    uncompiled,
+)
 from layerdiff.capture.model.models import outermost_owner
 from layerdiff.capture.model.module_info import parameter_names
+from layerdiff.capture.stream import writer
 from layerdiff.engines.default.reading import read_call
 from layerdiff.engines.default.replayed import ReplayedCall
 
@@ -39,7 +46,11 @@ class DefaultAdapter(Adapter):
         if _is_helper(module) or (given and all(isinstance(each, Parameter) for each in given)):
             return None
         call = _call(model, module, args, kwargs)
-        return call if isinstance(call, Continuation) else read_call(model, *call)
+        if isinstance(call, Continuation):
+            return call
+        if defines(type(model.root), "generate") and not writer.current().knows_generation:
+            _note_generation()
+        return read_call(model, *call)
 
     def capture(
         self,
@@ -68,6 +79,15 @@ def _call(
     if module is not root and model.info(module).logits_width and "latest" in model.notes:
         return Continuation()
     return module, _named(module, args, kwargs)
+
+
+def _note_generation() -> None:
+    for frame in islice(calling_frames(), _NEAREST_FRAMES):
+        if "generation_config" in frame.f_code.co_varnames and (
+            found := locals_of(frame).get("generation_config")
+        ):
+            writer.current().note_generation(attributes_of(found))
+            return
 
 
 def _is_helper(module: Module) -> bool:

@@ -78,6 +78,9 @@ class Text:
             return np.extract((columns > 0) & (columns < self.length), columns)
         if self.may_be_packed and positions is not None:
             return np.flatnonzero(np.diff(positions[row]) <= 0) + 1
+        if positions is not None and self.mask is not None and self.mask.numpy().all():
+            # Such a mask tells the model that this is one sequence. The positions know better.
+            return np.flatnonzero((positions[row, 1:] == 0) & (positions[row, :-1] > 0)) + 1
         return np.zeros(0, np.int64)
 
 

@@ -97,11 +97,13 @@ static bool read_value(Walker *self, PyObject *slot, PyObject *value, int depth,
            succeeded(PyObject_CallMethod((PyObject *)self, "seal", NULL));
 }
 
-/* Python reorders a tuple that starts with a scalar, which may be a loss. */
+/* Python reorders a tuple that starts with a scalar, which may be a loss. It also reads float8
+ * codes together with their scale. */
 static bool keeps_order(PyObject *tuple, Py_ssize_t count) {
     Tensor tensor;
     if (count < 2 || is_leaf(PyTuple_GetItem(tuple, 1))) return true;
-    return read_tensor(PyTuple_GetItem(tuple, 0), &tensor) && tensor.dims > 0;
+    return read_tensor(PyTuple_GetItem(tuple, 0), &tensor) && tensor.dims > 0 &&
+           (tensor.view.dtype < E4M3FN || tensor.view.dtype > E5M2FNUZ);
 }
 
 static bool read_slot(Walker *self, PyObject *slot, PyObject *value, bool returned) {
