@@ -29,6 +29,7 @@ class Kind:
             for name, module in model.named_modules()
             if re.search(self.classes, type(module).__name__)
             and re.search(r"\.\d+(\.|$)", name)
+            and not re.search(r"experts\.act_fn$|mixer\.act$", name)  # their rows are no token's
             and (self.classes != ATTENTION or hasattr(module, "scaling"))
         ]
 

@@ -65,7 +65,7 @@ SUBJECTS = {
     "bert": Subject("sentence-transformers/all-MiniLM-L12-v2", "encoder"),
     "t5": Subject("google-t5/t5-small", "seq2seq"),
     "dinov2": Subject("facebook/dinov2-small", "vision"),
-    "gemma2": _small("gemma2", _SHAPE | {"sliding_window": 24}, long=True),
+    "gemma3": _small("gemma3_text", _SHAPE | {"sliding_window": 24}, long=True),
     "qwen3-moe": _small(
         "qwen3_moe", _SHAPE | _EXPERTS | {"num_experts": 64, "num_experts_per_tok": 8}, long=True
     ),

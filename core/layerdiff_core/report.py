@@ -65,7 +65,8 @@ class Layer(ReportModel):
     median_row_rel_l2: float | None = None
     worst_row_rel_l2: float | None = None
     noise_rel_l2: float | None = None  # the row error that rounding, or the noise run, explains
-    gain: float | None = None  # median over rows
+    gain: float | None = None  # median over rows; for a culprit, over the rows at fault
+    smallest_fault: float | None = None  # the least error on every row that would have been named
     nonfinite_rows: int = 0  # rows whose NaN or Inf the baseline does not share
     zero_rows: int = 0  # all zero in the candidate only
     kl: float | None = None
@@ -117,7 +118,7 @@ class OutputEffect(ReportModel):
 
 
 class Difference(ReportModel):
-    kind: Literal["environment", "config", "weight"]
+    kind: Literal["environment", "config", "weight", "attribute"]
     key: str
     baseline: JsonValue
     candidate: JsonValue
@@ -136,6 +137,16 @@ class HealthFinding(ReportModel):
     rank: int | None = None
 
 
+class NoiseFloor(ReportModel):
+    """What the candidate's error was held against."""
+
+    source: Literal["model", "like_layers", "passed_runs", "noise_run"]
+    runs: list[str] = []  # that it was measured on
+    false_alarm_rate: float  # for which the limits are set
+    smallest_fault: float | None  # the median of `layers[].smallest_fault`
+    description: str
+
+
 class Report(ReportModel):
     format: Literal[1] = 1
     verdict: Verdict
@@ -143,6 +154,7 @@ class Report(ReportModel):
     baseline: RunRef
     candidate: RunRef
     noise: RunRef | None = None
+    floor: NoiseFloor | None = None
     culprits: list[Culprit] = []
     findings: list[Finding] = []
     layers: list[Layer] = []  # in order of completion

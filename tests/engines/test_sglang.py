@@ -21,7 +21,7 @@ def traffic(store, zoo_ids):
     from huggingface_hub import hf_hub_download
 
     folder = Path(hf_hub_download(MODEL, "config.json")).parent
-    prompts = [zoo_ids, [504, 3575, 282], [*zoo_ids[:CACHED], 30, 31]]
+    prompts = [zoo_ids, [3575, 282, 505], [*zoo_ids[:CACHED], 30, 31]]
     python = Path(os.environ["SGLANG_VENV"]) / "bin/python"
     run_to_end(
         [python, HERE / "sglang_offline.py", folder, json.dumps(prompts)],

@@ -1,6 +1,6 @@
 """A candidate run compared with a baseline: tiles as its frames arrive, and the report."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -8,9 +8,10 @@ from layerdiff_core.records import TOKEN
 from layerdiff_core.report import CompareOptions, Report
 from layerdiff_server.analysis.align.alignment import Alignment
 from layerdiff_server.analysis.align.pairing import TokenPair
-from layerdiff_server.analysis.blame.accepted import UserLimits
 from layerdiff_server.analysis.blame.attribution import Attribution
 from layerdiff_server.analysis.blame.evidence import EvidenceSample, describe_tokens
+from layerdiff_server.analysis.blame.expected import Expected
+from layerdiff_server.analysis.blame.floors import UserLimits
 from layerdiff_server.analysis.health.scan import HealthScan
 from layerdiff_server.analysis.measure.errors import measure
 from layerdiff_server.analysis.measure.logits import measure_divergences, output_of
@@ -39,7 +40,7 @@ class _Pipeline:
         if not nodes:
             return None
         tokens = np.array([token_pair.candidate[0].token for token_pair in token_pairs], TOKEN)
-        described = describe_tokens(token_pairs, tokens)
+        described = describe_tokens(token_pairs, tokens, self.totals.tokens)
 
         measured = measure(nodes, ours, theirs)
         divergences = measure_divergences(nodes, ours, theirs)
@@ -58,7 +59,7 @@ class _Pipeline:
 
     def result(self) -> Compared:
         evidence = self._evidence.merged(self._site_count)
-        return Compared(self.alignment, evidence, self.totals, self._attribution.offsets)
+        return Compared(self.alignment, evidence, self.totals, self._attribution)
 
     @property
     def _site_count(self) -> int:
@@ -74,7 +75,10 @@ class Comparison:
         candidate: RunSource,
         noise: RunSource | None = None,
         options: CompareOptions | None = None,
+        passed: Sequence[Report] = (),
     ) -> None:
+        """`passed` holds reports of other runs against this baseline, for an automatic floor."""
+        self._passed = passed
         self._options = options or CompareOptions()
         self._limits = UserLimits(self._options.limits)
         self._baseline, self._candidate = RunIndex(baseline), RunIndex(candidate)
@@ -114,12 +118,22 @@ class Comparison:
 
     def report(self) -> Report:
         report = write_report(
-            self._started().result(), self._noise, self._health, self._options, self._limits
+            self._started().result(),
+            self._noise,
+            self._health,
+            self._options,
+            self._limits,
+            self._passed,
         )
         report = with_unused_options(report, self._started().alignment, self._options)
         self._baseline.release()
         self._candidate.release()
         return report
+
+    def expected(self) -> Expected:
+        """Each row's error beside its prediction, for calibrating the model of noise."""
+        compared = self._started().result()
+        return Expected(compared.alignment.nodes, compared.evidence)
 
     def _started(self) -> _Pipeline:
         if self._pipeline is None:

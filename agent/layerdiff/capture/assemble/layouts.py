@@ -22,7 +22,6 @@ from layerdiff.capture.trace.views import TOKENS, Axis, TensorView
 from layerdiff_core.records import UNMAPPED, ContextValue, Layout
 
 _MEMORY_SLOT = re.compile(r"encoder_(hidden|out|last)|key_value_states|^memory$")
-_PER_HEAD_CLASS = re.compile(r"Norm|Rotary|Linear")
 _RECENT = 3  # tensors of one width from which rows may have been picked
 
 
@@ -69,7 +68,7 @@ class Planner:
                 call.context = difference(own, laid_over(initial, entry))
             elif type(entry) is TensorView and call is not None:
                 contents = [next(numbers) for _ in entry.widths]
-                if entry.split.maybe_scores and not _PER_HEAD_CLASS.search(call.info.cls):
+                if entry.split.maybe_scores and not call.info.per_head:
                     continue
                 slot = log[place - 1]
                 if call.info.pairwise or (returned and _has_no_tokens(call)):
@@ -79,6 +78,8 @@ class Planner:
                         call, slot, entry, contents
                     )
                 (call.outputs if returned else call.inputs).append((slot, tensor))
+                if returned and entry.is_integer and call.parent is not None:
+                    call.parent.has_choices = True
                 tensor_at[place - 1] = tensor.index
         return self._finish(tensor_at)
 
@@ -131,6 +132,8 @@ class Planner:
         axis = axis or self._inherited(call.parent, view)
         if axis is None and split.maybe_gathered and call.parent and _routes_rows(call.parent):
             return self._add(view, contents, None)
+        if axis is None and split.maybe_routed and call.parent and call.parent.has_choices:
+            return self._add(view, contents, None)
         axis = axis or self._by_shape(call, view, other)
         if axis is None and call.parent and self._last_outputs:
             axis = _shared_axis(self._last_outputs[-1], view)  # from the call just before
@@ -160,7 +163,9 @@ class Planner:
         if tensor is None:
             if axis is None and split.maybe_gathered:
                 axis = self._picked(call, view, contents[0])
-            tensor = self._add(view, contents, axis or self._by_shape(call, view, other))
+            is_routed = split.maybe_routed and call.inputs and call.inputs[0][1].axis is None
+            axis = None if is_routed else axis or self._by_shape(call, view, other)
+            tensor = self._add(view, contents, axis)
         if call.info.encoder and not (call.parent and call.parent.in_tower):
             tensor.is_memory = True
         if tensor.axis and not view.is_integer:

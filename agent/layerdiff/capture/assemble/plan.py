@@ -43,6 +43,7 @@ class PlannedCall:
     in_tower: bool
     depth: int
     context: Context = ()
+    has_choices: bool = False  # a child has returned integers, as a router does
     inputs: list[tuple[str, PlannedTensor]] = field(default_factory=list)
     outputs: list[tuple[str, PlannedTensor]] = field(default_factory=list)
 

@@ -183,6 +183,7 @@ class Model:
             and self.adapter.records(module),
             slots=positional_slots(parameter_names(module)),
             pairwise=anatomy.is_pairwise(path),
+            per_head=not module._modules and bool(module._parameters or module._buffers),
             router=anatomy.is_router(path, module),
             whole=choice.full is not None and choice.full.matches(path, cls),
             sharding=parallel.sharding(module, path.rpartition(".")[2], parent),

@@ -35,6 +35,7 @@ class ModuleInfo:
     logits_width: int = 0  # a main output of this width holds logits
     router: bool = False
     pairwise: bool = False  # its rows are for pairs of positions, whatever their shape
+    per_head: bool = False  # it has weights or buffers and no parts, so it is handed no scores
     whole: bool = False
     sharding: Sharding | None = None
     enclosing: tuple["ModuleInfo", ...] = ()  # of a probe: the modules around it, outermost first

@@ -138,6 +138,8 @@ def generation_settings(settings: Mapping[str, object]) -> Environment:
     values = {
         key: settings[key] for key in _GENERATION if type(settings.get(key)) in (bool, int, float)
     }
+    if "do_sample" in settings:  # transformers leaves its default unset
+        values["do_sample"] = bool(settings["do_sample"])
     return Environment(
         values={f"generation.{key}": _plain(value, 0) for key, value in values.items()}
     )

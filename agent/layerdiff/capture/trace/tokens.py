@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from layerdiff.capture.model.adapter import Grid
 from layerdiff.capture.trace.views import Axis, Subset
-from layerdiff_core.naming import anonymous_names
+from layerdiff_core.naming import anonymous_names, seed_name
 from layerdiff_core.records import TOKEN, TokenFlag
 from layerdiff_core.rows import Rows
 
@@ -43,12 +43,13 @@ class TokenTable:
         if axis.subset is not None:
             return self._within(axis.subset, self.places(axis._replace(subset=None)))
         batch, length = self._grid.batch, self._grid.length
-        if axis.kind in ("samples", "dump"):
+        if axis.kind == "inner_transposed":
+            places = self.places(axis._replace(kind="inner"))
+            return np.where(places < 0, -1, places % axis.size * batch + places // axis.size)
+        if axis.kind in ("samples", "inner", "dump"):
             if axis not in self._starts:
                 self._add_anonymous(axis)
-            return self._run(
-                self._starts[axis], axis.size * (batch if axis.kind == "samples" else 1)
-            )
+            return self._run(self._starts[axis], axis.size * (1 if axis.kind == "dump" else batch))
         if axis.kind == "encoder":
             return self._run(batch * length, batch * self._grid.encoder_length)
         places = self._run(0, batch * length)
@@ -110,6 +111,17 @@ class TokenTable:
         group["previous"][:, 1:] = group["name"][:, :-1]
         group["id"], group["flags"] = -1, TokenFlag.ANONYMOUS
         group["position"], group["sequence"] = np.arange(count), np.arange(samples)[:, None]
+        if axis.kind == "inner":
+            # Named by all of its batch row, so rows match only under the same padding.
+            fed = self.groups[0][: samples * self._grid.length].reshape(samples, -1)
+            seeds = [
+                seed_name("inner", row.tobytes().hex()) for row in np.ascontiguousarray(fed["name"])
+            ]
+            group["name"] ^= np.array(seeds, np.uint64)[:, None]
+            group["previous"][:, 1:], group["sequence"] = (
+                group["name"][:, :-1],
+                fed["sequence"][:, -1:],
+            )
         self._starts[axis] = self._count
         self.groups.append(group.reshape(-1))
         self._count += group.size

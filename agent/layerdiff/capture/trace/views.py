@@ -17,7 +17,7 @@ class Axis(NamedTuple):
 
     kind: Literal[
         "tokens", "broadcast", "transposed", "pooled", "tail", "last", "stripe", "encoder",
-        "samples", "dump", "found",
+        "samples", "dump", "found", "inner", "inner_transposed",
     ]  # fmt: skip
     size: int = 0
     stripe: Stripe | None = None  # its shape is that of the rows, and `size` is its length
@@ -52,6 +52,7 @@ class RowSplit(NamedTuple):
     maybe_gathered: bool = False  # its rows may have been picked from another tensor's
     order: Order = "as_is"
     maybe_scores: bool = False  # as many keys as a head has columns: it may be attention weights
+    maybe_routed: bool = False  # taken for tokens × heads, it may be rows sorted by expert
     subset: Subset | None = None  # `rows` then counts only these
 
 
@@ -190,10 +191,25 @@ def _split(shape: tuple[int, ...], floating: bool, grid: Grid, heads: frozenset[
         return other  # at decode, any [batch, n, width] would pass for one row a token
     if found := text or other:
         return found
+    if inner := _inner(shape, floating, grid):
+        return inner
     is_cache = len(shape) == 4 and grid.length and shape[0] == grid.batch and shape[3] in heads
     if is_cache or prod(shape) > _CACHE_ELEMENTS:
         return unmapped(shape, grid)._replace(order="skip")
     return unmapped(shape, grid)
+
+
+def _inner(shape: tuple[int, ...], floating: bool, grid: Grid) -> RowSplit | None:
+    """A model may pad, pool or repeat its sequences. Those rows belong to a sequence as a whole."""
+    is_prompt = grid.length > 1 and grid.key_length in (0, grid.length)
+    if not (is_prompt and floating and len(shape) == 3 and 1 < prod(shape[:2]) <= _DUMP_ROW_LIMIT):
+        return None
+    if shape[::2] == (grid.batch, grid.length):  # channels first, as for a convolution
+        return RowSplit(grid.batch * grid.length, TOKENS, order="heads_first")
+    if grid.batch not in shape[:2]:
+        return None
+    axis = Axis("inner", shape[1]) if shape[0] == grid.batch else Axis("inner_transposed", shape[0])
+    return RowSplit(prod(shape[:2]), encoder_axis=axis, maybe_gathered=True)
 
 
 def _by_tokens(
@@ -222,7 +238,7 @@ def _by_tokens(
             batch * grid.kept_logits, Axis("tail", grid.kept_logits), maybe_gathered=True
         )
     if len(shape) == 2 and shape[1] in heads and shape[0] and shape[0] % count == 0:
-        return RowSplit(count, TOKENS, maybe_gathered=True)  # or rows sorted by expert
+        return RowSplit(count, TOKENS, maybe_gathered=True, maybe_routed=True)
     if len(shape) <= 2 and shape[0] == length != batch and length > 1:
         return RowSplit(length, BROADCAST, maybe_gathered=True)
     if shape == grid.last_logits:
@@ -237,7 +253,7 @@ def _by_heads(shape: tuple[int, ...], grid: Grid, heads: frozenset[int]) -> RowS
     rows = shape[0] * grid.length
     axis = TOKENS if shape[0] == grid.batch else BROADCAST
     counts_keys = shape[3] in (grid.length, grid.key_length, grid.encoder_length)
-    if not (shape[3] in heads if heads else not counts_keys):
+    if not (shape[3] in heads or (not counts_keys and (shape[1] == 1 or not heads))):
         return RowSplit(rows, order="skip")
     if shape[1] == grid.length > 1:  # as many heads as tokens
         return RowSplit(rows, axis, order="by_stride", maybe_scores=counts_keys)

@@ -1,6 +1,6 @@
 """One run's rows for a chunk of token pairs, copied out of their frames."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ class Gathered:
     tops: dict[int, Rows]  # by site: TOP [token pairs], with a NaN log-sum-exp where absent
     whole: dict[int, NDArray[Any]]  # by place in the pool
     leaves: list[set[str]]  # the innermost modules that ran in each rank slot
+    offsets: dict[tuple[int, int], int] = field(default_factory=dict)  # by rank slot and segment id
 
 
 def gather(run: RunIndex, token_pairs: list[list[TokenOccurrence]]) -> Gathered:
@@ -62,6 +63,7 @@ def gather(run: RunIndex, token_pairs: list[list[TokenOccurrence]]) -> Gathered:
             _take_whole(result, item, ref, rows, places)
     for rank_slot, structure in {(rank_slot, ref.structure) for ref, rank_slot in wanted}:
         result.leaves[rank_slot] |= structure.leaves
+        result.offsets |= {(rank_slot, at): offset for at, offset in structure.offsets.items()}
     return result
 
 

@@ -1,36 +1,30 @@
 """The dataflow graph, learned from the candidate: who made each tensor, and from what."""
 
-import math
-import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from itertools import takewhile
 
-from layerdiff_core.events import Fingerprint
-from layerdiff_core.operator_classes import classify
+from layerdiff_server.analysis.align.code_kinds import (
+    MIXES_ROWS,
+    CodeKind,
+    glue_kind,
+    is_choice,
+    leaf_kind,
+    scores_experts,
+)
 from layerdiff_server.analysis.align.matching import Match
-from layerdiff_server.analysis.align.module_names import ModuleNames
+from layerdiff_server.analysis.align.module_names import ModuleNames, role
+from layerdiff_server.analysis.align.own_weights import OwnWeights, by_module
 from layerdiff_server.analysis.read.run_index import RunIndex
 from layerdiff_server.analysis.read.sites import CallInfo, TensorSite
 from layerdiff_server.analysis.rounding import FLOAT32_EPSILON, least_roundoff, row_roundoff
 
 # A module's own code is taken to read its inputs and this many of its children's latest tensors.
 _RECENT = 16
-# Integers this narrow are choices, such as experts. Wider ones are quantized activations.
-DECISION_WIDTH = 64
 # A dump, or an import with outputs only, hides about a block's worth of modules before it.
 _HIDDEN_BEFORE_DUMP = 9
-_PLAIN_DTYPES = ("float32", "float16", "bfloat16")
-
-# Classes whose output row depends on the same input row alone. Any other may mix rows.
-_LINEAR = re.compile(r"Linear|^Conv1D$|Embedding$|Dropout|Identity|LMHead|Scale$")
-_ACTIVATION = re.compile(r"Activation$|[a-zA-Z]LU6?$|Tanh$|Sigmoid$|Swish$|Mish$")
-_ROW_WISE = re.compile(
-    r"(?<!batch)(?<!group)(?<!instance)norm|embed|activation|[a-z]lu|tanh|sigmoid|mlp|feedforward"
-    r"|expert|router|moe|logits",
-    re.IGNORECASE,
-)
 
 
 @dataclass(eq=False)
@@ -44,27 +38,30 @@ class MatchedTensor:
     unit_roundoff: float  # the relative error that rounding may add here
     roundoff_per_position: float  # angles such as rotary ones lose precision as positions grow
     uncompared_modules: int  # modules inside the owner that were not compared
-    is_router: bool
-    matrix_norm: float  # of its owner's weight matrices, over all ranks; 0 if unknown
-
-    @cached_property
-    def code_kind(self) -> Literal["linear", "activation", "row_wise", "mixing"]:
-        """How far its owner's code can amplify error."""
-        if self.owner is None or self.uncompared_modules:
-            return "mixing"
-        if _LINEAR.search(self.owner.cls):
-            return "linear"
-        if _ACTIVATION.search(self.owner.cls) and not self.owner.children:
-            return "activation"
-        return "row_wise" if _ROW_WISE.search(self.owner.cls) else "mixing"
+    is_router: bool  # it holds a score for each expert
+    code_kind: CodeKind
+    score_scale: float  # what its owner multiplies attention scores by, over the usual 1/√d
+    weight_gain: float  # see `OwnWeights.gain`; 0 if unknown
 
     @property
     def mixes_rows(self) -> bool:
-        return self.code_kind == "mixing"
+        return self.code_kind in MIXES_ROWS
 
-    @property
-    def is_decision(self) -> bool:
-        return not self.site.is_float and self.site.width <= DECISION_WIDTH
+    @cached_property
+    def is_choice(self) -> bool:
+        return is_choice(self.site)
+
+    @cached_property
+    def width(self) -> int:
+        """Of what is compared, which for shards is more than the site's."""
+        blocks = self.match.blocks
+        copies = max(len({t.rank_slot for b in blocks for t in b.candidate}), 1)
+        return sum(b.width for b in blocks) // (copies if self.match.placement == "replica" else 1)
+
+    @cached_property
+    def role(self) -> tuple[str, bool, str]:
+        """Equal for the same place in each layer."""
+        return role(self.site.call.label), self.site.is_output, self.site.slot
 
     @property
     def from_leaf(self) -> bool:
@@ -75,7 +72,7 @@ def build_graph(
     matches: dict[TensorSite, Match], names: ModuleNames, baseline: RunIndex, candidate: RunIndex
 ) -> list[MatchedTensor]:
     """The nodes in order of execution."""
-    weights = _Weights(names, baseline, candidate)
+    weights = OwnWeights(names, baseline, candidate)
     uncompared_modules = _hidden_modules(matches, candidate)
     least = max(least_roundoff(baseline.environment), least_roundoff(candidate.environment))
     given: dict[CallInfo | None, list[MatchedTensor]] = {None: []}
@@ -92,9 +89,21 @@ def build_graph(
                 given[call] += [n for n in made[None] if n.site.main][-1:]
         return given[call] + made[call][-_RECENT:]
 
-    nodes = []
+    def hand_on(until: CallInfo) -> None:
+        """A call with no recorded output has ended. What it made stands in for that."""
+        around = set(_ancestry(until))
+        while running and running[-1] not in around:
+            ended = running.pop()
+            if not ended.outputs:
+                made[ended.parent] += made[ended]
+        running[:] = reversed(list(_ancestry(until)))
+
+    nodes: list[MatchedTensor] = []
+    running: list[CallInfo] = []
+    projections = {call for call in candidate.table.calls.values() if _is_projection(call, weights)}
     for site in candidate.table.order:
         call, match = site.call, matches.get(site)
+        hand_on(call)
         readable(call.parent), readable(call)
         if match is None:
             if site.main:  # what it was made from stands in for it
@@ -104,27 +113,32 @@ def build_graph(
         sources = [n for n in readable(owner) if n.site.call is not call or site.is_output]
         if len(match.hypothesis.candidate) > 1 and match.hypothesis.how == "fused":
             owner = call.parent  # the baseline's sketch cannot be split among the parts
-        unseen = (
-            uncompared_modules[owner]
-            if owner and owner.inputs
-            else _HIDDEN_BEFORE_DUMP + uncompared_modules[owner]
-        )
-        if owner and owner.key.kind == "backward":  # it also reads the forward pass
-            unseen += _HIDDEN_BEFORE_DUMP
-        elif owner and not owner.inputs and owner.children:
-            unseen = uncompared_modules[owner]
-        read = [n for n in sources if not n.is_decision]
+        unseen = uncompared_modules[owner]
+        if owner is None or owner.key.kind == "backward" or not (owner.inputs or owner.children):
+            unseen += _HIDDEN_BEFORE_DUMP  # a backward call also reads the forward pass
+        elif not site.is_output and not owner.inputs and not made[owner]:
+            # Compiled code hides all that ran between the last probe and this one.
+            owner, unseen = _owner_of_gap(owner, uncompared_modules), max(unseen, 1)
+        read = [n for n in sources if not n.is_choice]
         dtypes = {s.spec.dtype for m in (match, *(n.match for n in read)) for s in _sites(m)}
+        kind: CodeKind = "opaque"
+        if owner is call and not unseen and not any(child.outputs for child in call.children):
+            kind = leaf_kind(call, site, weights.of(call))
+        elif owner is not None and not unseen:
+            children = [(n.code_kind, n.site.width) for n in made[owner] if n.site.main]
+            kind = glue_kind(children, site.width, bool(weights.of(owner)))
         node = MatchedTensor(
             site=site,
             match=match,
             owner=owner,
             sources=sources,
             unit_roundoff=max(least, *map(row_roundoff, dtypes | weights.dtypes(owner))),
-            roundoff_per_position=FLOAT32_EPSILON,
+            roundoff_per_position=FLOAT32_EPSILON * (kind in MIXES_ROWS),
             uncompared_modules=unseen,
-            is_router=site.main and _is_router(site),
-            matrix_norm=weights.matrix_norm(call) if owner is call else 0.0,
+            is_router=scores_experts(site, projections),
+            code_kind=kind,
+            score_scale=weights.score_scale(owner) if owner and kind in MIXES_ROWS else 1.0,
+            weight_gain=weights.gain(call) if owner is call else 0.0,
         )
         if node.from_leaf and any(not s.is_float for s in call.inputs):
             table = weights.dtypes(call, vectors_only=True)
@@ -141,57 +155,41 @@ def _sites(match: Match) -> tuple[TensorSite, ...]:
     return match.hypothesis.candidate + match.hypothesis.baseline
 
 
-def _is_router(site: TensorSite) -> bool:
-    call = site.call
-    narrows = any(other.is_float and other.width > site.width for other in call.inputs)
-    return narrows and not site.spec.logits and classify(call.module, call.cls) == "A"
+def _ancestry(call: CallInfo | None) -> Iterator[CallInfo]:
+    while call is not None:
+        yield call
+        call = call.parent
 
 
-class _Weights:
-    """Each module's own weights, on both sides."""
-
-    def __init__(self, names: ModuleNames, baseline: RunIndex, candidate: RunIndex) -> None:
-        self._names = names
-        self._baseline, self._candidate = _by_module(baseline), _by_module(candidate)
-
-    def dtypes(self, call: CallInfo | None, vectors_only: bool = False) -> set[str]:
-        if call is None:
-            return set()
-        found = list(self._candidate.get((call.key.root, call.module), ()))
-        for key in self._names.paths(call.key.root, call.module):
-            found += self._baseline.get(key, ())
-        # Quantized weights are a change to be found, not rounding to be allowed for.
-        plain = (w for w in found if w.dtype in _PLAIN_DTYPES)
-        return {w.dtype for w in plain if len(w.shape) == 1 or not vectors_only}
-
-    def matrix_norm(self, call: CallInfo) -> float:
-        own = self._candidate.get((call.key.root, call.module), ())
-        return math.hypot(*(w.norm for w in own if len(w.shape) == 2 and w.dtype in _PLAIN_DTYPES))
+def _is_projection(call: CallInfo, weights: OwnWeights) -> bool:
+    if not call.outputs or call.children:
+        return False
+    return leaf_kind(call, call.outputs[0], weights.of(call)) == "matrix"
 
 
-def _by_module(run: RunIndex) -> dict[tuple[str, str], list[Fingerprint]]:
-    weights: dict[tuple[str, str], list[Fingerprint]] = {}
-    for model in run.models.values():
-        for path, weight in model.weights.items():
-            key = model.root, path.rpartition(".")[0]
-            weights.setdefault(key, []).append(weight)
-    return weights
+def _owner_of_gap(
+    entered: CallInfo,
+    uncompared_modules: Counter[CallInfo | None],
+) -> CallInfo:
+    """The nearest of the calls just entered that holds unseen modules, such as a layer's norm."""
+    outer = takewhile(lambda call: not call.inputs, _ancestry(entered.parent))
+    return next((call for call in outer if uncompared_modules[call]), entered)
 
 
 def _hidden_modules(matches: dict[TensorSite, Match], run: RunIndex) -> Counter[CallInfo | None]:
     """For each call, the modules that its own code stands for: unrecorded or unmatched ones."""
     uncompared_modules: Counter[CallInfo | None] = Counter()
     compared = {site.call for site in matches}
-    by_module: dict[tuple[str, str], list[CallInfo]] = {}
+    calls: dict[tuple[str, str], list[CallInfo]] = {}
     for call in run.table.calls.values():
-        by_module.setdefault((call.key.root, call.module), []).append(call)
+        calls.setdefault((call.key.root, call.module), []).append(call)
         if call not in compared and call.outputs and call.key.kind == "module":
             ancestor = call.parent
             while ancestor and ancestor not in compared:
                 ancestor = ancestor.parent
             uncompared_modules[ancestor] += 1
-    for root, path in _by_module(run).keys() - by_module.keys():
-        while path and (root, path) not in by_module:
+    for root, path in by_module(run).keys() - calls.keys():
+        while path and (root, path) not in calls:
             path = path.rpartition(".")[0]
-        uncompared_modules.update(by_module.get((root, path), [None]))
+        uncompared_modules.update(calls.get((root, path), [None]))
     return uncompared_modules

@@ -69,6 +69,8 @@ class Side:
         )
         if len(rank_slots) == 1:
             return [View("", each)]
+        if recorded := self._as_recorded(site, rank_slots, segment_ids):
+            return [recorded]
         views = [View("replica", each)]
         if site.is_float and any(
             len(self._distinct(rank_slots, segment_id)) > 1 for segment_id, _ in segment_ids
@@ -92,6 +94,27 @@ class Side:
         if fewer != views[-1].pieces and sum(piece.width for piece in fewer) > site.width:
             views.append(View("shard", fewer))
         return views
+
+    def _as_recorded(
+        self, site: TensorSite, rank_slots: list[int], segment_ids: list[tuple[int, int]]
+    ) -> View | None:
+        """Where the agent knew each rank's part, no guess is needed."""
+        offsets = self.gathered.offsets
+        if site.spec.placement == "partial":
+            terms = (
+                (width, tuple(Term(slot, at, width) for slot in rank_slots))
+                for at, width in segment_ids
+            )
+            return View("partial", tuple(Piece(width, (own,)) for width, own in terms))
+        if site.spec.placement != "shard" or not all(
+            (slot, at) in offsets for slot in rank_slots for at, _ in segment_ids
+        ):
+            return None
+        pieces = []
+        for at, width in segment_ids:
+            holders = {offsets[slot, at]: slot for slot in reversed(rank_slots)}
+            pieces.append(_shards([holders[offset] for offset in sorted(holders)], at, width))
+        return View("shard", tuple(pieces))
 
     def _distinct(self, rank_slots: list[int], segment_id: int) -> list[int]:
         places = self.gathered.index[rank_slots, segment_id]

@@ -18,6 +18,7 @@ SAMPLE = np.dtype(
         ("request", "<u8"),  # equal for the tokens of one sequence in one pass
         ("decode", "?"),
         ("causal", "?"),
+        ("after_gap", "?"),  # the token before it was not compared
         ("fair", "?"),  # sampled by name, not kept for looking suspicious
     ]
 )
@@ -36,6 +37,7 @@ class Mark(IntFlag):
     INTEGERS_DIFFER = 8  # the module was handed other integers, such as positions
     REPLICAS_DIFFER = 16
     SHARP = 32  # attention scores are so large that the floor was raised several times
+    NO_TIE = 64  # a choice differs, and the baseline's own margin rules out a near tie
 
 
 @dataclass(eq=False)
@@ -45,8 +47,9 @@ class Evidence:
     token_pairs: Rows  # SAMPLE
     error: Matrix  # relative; infinite for a new NaN or Inf
     own: Matrix  # the error to account for; NaN where the site only passes a tensor on
-    inherited: Matrix  # the largest error among its sources
+    inherited: Matrix  # the largest error among its sources, as healthy code would amplify it
     floor: Matrix  # what rounding may add
+    size: Matrix  # the RMS of the baseline's row
     log_ratio: Matrix  # of the norms, candidate over baseline
     marks: NDArray[np.uint8]
     rank: NDArray[np.int32]
@@ -55,14 +58,14 @@ class Evidence:
     @classmethod
     def blank(cls, sites: int, token_pairs: Rows) -> "Evidence":
         shape = sites, len(token_pairs)
-        error, own, inherited, floor, ratio = (np.full(shape, np.nan, np.float32) for _ in range(5))
+        floats = (np.full(shape, np.nan, np.float32) for _ in range(6))
         marks, rank = np.zeros(shape, np.uint8), np.full(shape, -1, np.int32)
-        return cls(token_pairs, error, own, inherited, floor, ratio, marks, rank)
+        return cls(token_pairs, *floats, marks, rank)  # type: ignore[arg-type,call-arg]
 
     def gains(self) -> Matrix:
         with np.errstate(invalid="ignore"):
             is_sum = (self.marks & int(Mark.SUM)) != 0
-            gains = self.own / np.where(is_sum, self.floor, np.fmax(self.inherited, self.floor))
+            gains = self.own / np.where(is_sum, self.floor, np.hypot(self.inherited, self.floor))
         gains[(self.marks & int(Mark.EXCUSED)) != 0] = np.nan
         return np.asarray(gains)
 
@@ -88,7 +91,7 @@ class EvidenceSample:
         return self._parts[0]
 
 
-def describe_tokens(token_pairs: list[TokenPair], tokens: Rows) -> Rows:
+def describe_tokens(token_pairs: list[TokenPair], tokens: Rows, compared: set[int]) -> Rows:
     sample = np.zeros(len(token_pairs), SAMPLE)
     sample["name"] = [token_pair.candidate[0].prefix_hash for token_pair in token_pairs]
     sample["position"], sample["fair"] = tokens["position"], True
@@ -99,6 +102,10 @@ def describe_tokens(token_pairs: list[TokenPair], tokens: Rows) -> Rows:
     sample["step"] = [token_pair.candidate[0].ref.step for token_pair in token_pairs]
     sample["decode"] = (tokens["flags"] & int(TokenFlag.DECODE)) != 0
     sample["causal"] = (tokens["flags"] & int(TokenFlag.BIDIRECTIONAL | TokenFlag.ANONYMOUS)) == 0
+    names = set(sample["name"].tolist())
+    before = (tokens["previous"] ^ tokens["name"] ^ sample["name"]).tolist()  # under one condition
+    missing = [name not in names and name not in compared for name in before]
+    sample["after_gap"] = np.array(missing) & (tokens["previous"] != 0)
     return sample
 
 

@@ -4,46 +4,49 @@ Only the first layer's stands out: the later ones inherit as much error as they 
 fault's error fades in the next layer, and a repeated one's is topped up there and ever after.
 """
 
+import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from layerdiff_server.analysis.align.graph import MatchedTensor
-from layerdiff_server.analysis.align.module_names import role
+from layerdiff_server.analysis.blame import noise
 from layerdiff_server.analysis.blame.evidence import Evidence
 from layerdiff_server.analysis.blame.judge import NodeScore
 from layerdiff_server.analysis.medians import finite_median
 
-_NEXT_GAIN = 1.5
-_NEXT_GAIN_IF_UNSTEADY = 2.2  # code that mixes rows, or error near 100%, gains more by itself
-_SUSTAINED = 0.9  # of the first fault's error
-_SHARE_SUSTAINED = 0.8
+_SATURATED = 0.7  # error cannot grow much beyond this, whatever a module adds
 
 
-def suspects(
-    first: NodeScore, weighed: dict[MatchedTensor, NodeScore], evidence: Evidence
-) -> list[NodeScore]:
-    """The same place in the later layers, if their error leaves room for the same fault."""
-    place = _place(first.node)
-    peers = [fault for node, fault in weighed.items() if _place(node) == place]
-    if len(peers) < 3 or peers[0] is not first or first.node.is_decision:
-        return []
-    later = [replace(peer, affected=first.affected & peer.judged) for peer in peers[1:]]
+class Later(NamedTuple):
+    """The same place in the layers after a culprit's."""
+
+    repeats: list[NodeScore]
+    unjudged: int  # layers that can be neither charged nor cleared
+
+
+def later_layers(
+    first: NodeScore,
+    peers: list[MatchedTensor],
+    weighed: dict[MatchedTensor, NodeScore],
+    evidence: Evidence,
+) -> Later:
+    """`peers` are the nodes of its role that come after it, and are no culprits themselves."""
+    scores = [weighed[node] for node in peers if node in weighed]
+    later = [replace(peer, affected=first.affected & peer.judged) for peer in scores]
     size, errors = _error(first, evidence), [_error(peer, evidence) for peer in later]
-    sustained = sum(error >= _SUSTAINED * size for error in errors)
-    if not size or sustained < _SHARE_SUSTAINED * len(later):
-        return []
-    return [peer for peer, error in zip(later, errors, strict=True) if error >= size / 2]
-
-
-def is_topped_up(first: NodeScore, following: NodeScore, evidence: Evidence) -> bool:
-    largest = max(_error(first, evidence), _error(following, evidence))
-    unsteady = first.node.mixes_rows or largest > 0.7
-    gain = finite_median(following.gains[following.affected]) or 0.0
-    return gain >= (_NEXT_GAIN_IF_UNSTEADY if unsteady else _NEXT_GAIN)
+    if first.node.is_choice or not size:
+        return Later([], len(peers))
+    unjudged = len(peers) - sum(peer.smallest < size and peer.affected.any() for peer in later)
+    sustained = sum(error >= 0.9 * size for error in errors) >= noise.SUSTAINED * len(later)
+    if len(later) < 2 or not sustained or max(size, errors[0]) > _SATURATED:
+        return Later([], unjudged)
+    model = noise.NOISE[first.node.code_kind]
+    spread = math.hypot(model.role, model.module) * model.after_fault
+    gain = finite_median(later[0].gains[later[0].affected]) or 0.0
+    if gain < math.exp(noise.deviations(noise.REPEAT_CHANCE) * spread):
+        return Later([], unjudged)
+    return Later([peer for peer, error in zip(later, errors, strict=True) if error >= size / 2], 0)
 
 
 def _error(fault: NodeScore, evidence: Evidence) -> float:
     return finite_median(evidence.own[fault.node.site.id][fault.affected]) or 0.0
-
-
-def _place(node: MatchedTensor) -> tuple[str, bool, str]:
-    return role(node.site.call.label), node.site.is_output, node.site.slot

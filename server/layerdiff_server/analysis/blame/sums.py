@@ -28,6 +28,9 @@ class Sums:
     def __init__(self) -> None:
         self._terms: dict[TensorSite, dict[TensorSite, float]] = {}
 
+    def terms_of(self, site: TensorSite) -> dict[TensorSite, float]:
+        return self._terms.get(site, {})
+
     def remainder(
         self, node: MatchedTensor, measured: Measured, candidate: Gathered, baseline: Gathered
     ) -> tuple[Floats, Floats] | None:

@@ -7,10 +7,14 @@ import numpy as np
 
 from layerdiff_server.analysis.align.graph import MatchedTensor
 from layerdiff_server.analysis.align.module_names import role
-from layerdiff_server.analysis.blame.accepted import NoiseProfile, UserLimits
 from layerdiff_server.analysis.blame.evidence import Evidence, Mark
-from layerdiff_server.analysis.blame.judge import Judge, NodeScore
-from layerdiff_server.analysis.blame.repeats import is_topped_up, suspects
+from layerdiff_server.analysis.blame.expected import Expected
+from layerdiff_server.analysis.blame.floors import Floor, PassedRuns, UserLimits
+from layerdiff_server.analysis.blame.judge import LEAST_PEERS, Judge, NodeScore
+from layerdiff_server.analysis.blame.loops import steps_before_feedback
+from layerdiff_server.analysis.blame.offsetting import offsetting_parents
+from layerdiff_server.analysis.blame.repeats import later_layers
+from layerdiff_server.analysis.blame.sums import Sums
 from layerdiff_server.analysis.measure.weights import WeightPair
 from layerdiff_server.analysis.medians import finite_median
 from layerdiff_server.analysis.read.sites import CallInfo
@@ -22,6 +26,10 @@ class BlameInput:
     evidence: Evidence
     weights: list[WeightPair]
     has_gradients: bool
+    sums: Sums
+    regrouped: set[CallInfo]  # calls whose children are not the same in both runs
+    floor: Floor | PassedRuns | None
+    limits: UserLimits
 
 
 @dataclass(eq=False)
@@ -30,83 +38,128 @@ class Suspect:
 
     call: CallInfo
     fault: NodeScore
-    cause: str = "gain"  # or "weights", "limit", "integers", "unreduced", "repeat"
+    cause: str = "gain"  # or "weights", "limit", "integers", "unreduced", "repeat", "pooled"
     weights: list[WeightPair] = field(default_factory=list)
     limit: float | None = None
-    may_repeat: bool = False  # later layers can be neither charged nor cleared
+    unjudged: int = 0  # later layers that can be neither charged nor cleared
 
 
 @dataclass(eq=False)
 class Blame:
-    suspects_found: list[Suspect]  # in order of execution
-    bad_inputs: list[NodeScore]  # error that arrived from outside all that was recorded
+    judge: Judge
+    suspects_found: list[Suspect] = field(default_factory=list)  # in order of execution
+    bad_inputs: list[NodeScore] = field(default_factory=list)  # from outside all that was recorded
+    scores: dict[MatchedTensor, NodeScore] = field(default_factory=dict)
+    offsetting: set[CallInfo] = field(default_factory=set)
+    weights: list[WeightPair] = field(default_factory=list)  # but for changes that are accepted
+    is_loop: bool = False
 
 
-def assign_blame(given: BlameInput, profile: NoiseProfile | None, limits: UserLimits) -> Blame:
-    judge = Judge(given.evidence)
-    changed: dict[str, list[WeightPair]] = {}
-    for pair in given.weights:
-        if pair.differs:
-            changed.setdefault(pair.module, []).append(pair)
-    suspects_found: dict[str, Suspect] = {}
-    bad_inputs = []
-    weighed: dict[MatchedTensor, NodeScore] = {}
-    after_fault = False
+def assign_blame(given: BlameInput, expected: Expected) -> Blame:
+    blame = _blame(given, expected, after_fault=False)
+    fed = [fault for fault in blame.bad_inputs if fault.node.site.call.parent is None]
+    early = [steps_before_feedback(fault, given.evidence) for fault in fed]
+    if fed and not any(rows is None for rows in early):
+        rows = np.logical_and.reduce(np.array(early))
+        blame = _blame(given, Expected(given.nodes, given.evidence, rows), after_fault=False)
+        if not blame.suspects_found:
+            blame = _blame(given, expected, after_fault=True)
+        blame.bad_inputs, blame.is_loop = [], True
+    return blame
+
+
+def _blame(given: BlameInput, expected: Expected, after_fault: bool) -> Blame:
+    blame = Blame(Judge(expected, given.floor), weights=given.weights)
+    blame.offsetting = offsetting_parents(expected, given.sums, given.regrouped)
+    changed = _changed_weights(given)
+    found: dict[str, Suspect] = {}
     for node in given.nodes:
-        noise = profile.at(node) if profile else None
-        fault = judge.weigh(node, after_fault, noise)
+        fault = blame.judge.weigh(node, after_fault)
         if fault is None:
             continue
-        weighed[node] = fault
+        blame.scores[node] = fault
         if node.owner is None:
             if fault.strength > 1:
-                bad_inputs.append(fault)
+                blame.bad_inputs.append(fault)
                 after_fault = True
             continue
+        if fault.strength > 1 and _is_inside(node.owner, blame.offsetting):
+            continue
         suspect = _charge(given, fault, node.owner, changed.get(node.owner.module, []))
-        limit = limits.of(node.owner.module, node.owner.cls)
+        limit = given.limits.of(node.owner.module, node.owner.cls)
         after_fault |= suspect is not None
-        if limit is not None and not node.is_decision:
+        if limit is not None and not node.is_choice and (suspect or not found):
             suspect = _by_limit(given, fault, node.owner, suspect, limit)
         if suspect:
-            suspects_found.setdefault(suspect.call.label, suspect)
-    _add_repeats(given, suspects_found, weighed, limits)
+            found.setdefault(suspect.call.label, suspect)
+    if not after_fault:
+        found |= {suspect.call.label: suspect for suspect in _whole_role(given, blame)}
+    _add_repeats(given, found, blame.scores)
+
     last = next((node for node in reversed(given.nodes) if node.site.main), None)
-    if last and last.match.placement == "partial" and not suspects_found:
+    if last and last.match.placement == "partial" and not found:
         producer = _unreduced(given, last)
         everywhere = ~np.isnan(given.evidence.error[last.site.id])
-        fault = NodeScore(
-            last, everywhere, everywhere, np.zeros(len(everywhere), np.float32), np.inf
+        gains = np.zeros(len(everywhere), np.float32)
+        found[producer.label] = Suspect(
+            producer, NodeScore(last, everywhere, everywhere, gains, np.inf), "unreduced"
         )
-        suspects_found[producer.label] = Suspect(producer, fault, "unreduced")
     order = {node: number for number, node in enumerate(given.nodes)}
-    ordered = sorted(suspects_found.values(), key=lambda suspect: order[suspect.fault.node])
-    return Blame(_before_training_spreads_it(given, ordered), bad_inputs)
+    ordered = sorted(found.values(), key=lambda suspect: order[suspect.fault.node])
+    blame.suspects_found = _before_training_spreads_it(given, ordered)
+    return blame
+
+
+def _changed_weights(given: BlameInput) -> dict[str, list[WeightPair]]:
+    """By the module whose own code reads them: the nearest one that was compared."""
+    owners = {node.owner.module for node in given.nodes if node.owner}
+    changed: dict[str, list[WeightPair]] = {}
+    for pair in (pair for pair in given.weights if pair.differs):
+        module = pair.module
+        while module and module not in owners:
+            module = module.rpartition(".")[0]
+        changed.setdefault(module, []).append(pair)
+    return changed
+
+
+def _is_inside(call: CallInfo | None, parents: set[CallInfo]) -> bool:
+    return call is not None and (call in parents or _is_inside(call.parent, parents))
+
+
+def _whole_role(given: BlameInput, blame: Blame) -> list[Suspect]:
+    """The first role whose layers are all a little worse than noise, though none stands out."""
+    for peers in blame.judge.peers.values():
+        free = [
+            n for n in peers if n.owner and given.limits.of(n.owner.module, n.owner.cls) is None
+        ]
+        usable = len(free) >= LEAST_PEERS and not _is_inside(free[0].owner, blame.offsetting)
+        if usable and blame.judge.role_strength(free) > 1:
+            return [
+                Suspect(node.owner, blame.scores[node], "pooled") for node in free if node.owner
+            ]
+    return []
 
 
 def _add_repeats(
-    given: BlameInput,
-    suspects_found: dict[str, Suspect],
-    weighed: dict[MatchedTensor, NodeScore],
-    limits: UserLimits,
+    given: BlameInput, found: dict[str, Suspect], scores: dict[MatchedTensor, NodeScore]
 ) -> None:
-    firsts = {role(label): suspect for label, suspect in reversed(suspects_found.items())}
+    firsts = {suspect.fault.node.role: suspect for suspect in reversed(found.values())}
     for first in firsts.values():
         if first.cause != "gain" or first.weights:
             continue
-        later = suspects(first.fault, weighed, given.evidence)
-        repeats = bool(later) and is_topped_up(first.fault, later[0], given.evidence)
-        for fault in later:
-            owner = fault.node.owner
-            if (
-                owner
-                and owner.label not in suspects_found
-                and limits.of(owner.module, owner.cls) is None
-            ):
-                if repeats:
-                    suspects_found[owner.label] = Suspect(owner, fault, "repeat")
-                else:
-                    first.may_repeat = True
+        after = given.nodes[given.nodes.index(first.fault.node) + 1 :]
+        peers = [
+            node
+            for node in after
+            if node.role == first.fault.node.role
+            and node.owner
+            and node.owner.label not in found
+            and given.limits.of(node.owner.module, node.owner.cls) is None
+        ]
+        repeats, first.unjudged = later_layers(first.fault, peers, scores, given.evidence)
+        for fault in repeats:
+            assert fault.node.owner is not None
+            found[fault.node.owner.label] = Suspect(fault.node.owner, fault, "repeat")
 
 
 def _before_training_spreads_it(given: BlameInput, suspects_found: list[Suspect]) -> list[Suspect]:
@@ -132,7 +185,8 @@ def _charge(
     node, evidence = fault.node, given.evidence
     at = node.site.id
     if fault.strength <= 1:
-        if not weights or node.is_decision or not _weights_show(given, fault, weights):
+        weights = [pair for pair in weights if pair.module == owner.module]
+        if not weights or node.is_choice or not _weights_show(given, fault, weights):
             return None
         fault.affected = fault.judged
         return Suspect(owner, fault, "weights", weights)
@@ -142,8 +196,19 @@ def _charge(
     if partial and not reduced and node.match.placement != "partial" and not weights:
         return Suspect(_unreduced(given, partial[-1]), fault, "unreduced")
     if owner.parent and np.mean((marks & int(Mark.INTEGERS_DIFFER)) != 0) > 0.9:
-        return Suspect(owner.parent, fault, "integers")
+        return Suspect(_maker_of_integers(given, node) or owner.parent, fault, "integers")
     return Suspect(owner, fault, "gain", weights)
+
+
+def _maker_of_integers(given: BlameInput, reader: MatchedTensor) -> CallInfo | None:
+    """Wrong ids are the fault of the code that made them. None if they came from outside."""
+    errors = given.evidence.error
+    wrong = next(n for n in reader.sources if n.is_choice and (errors[n.site.id] > 0).any())
+    return next(
+        node.owner
+        for node in given.nodes
+        if node.site is wrong.site or node.site in wrong.site.twins
+    )
 
 
 def _weights_show(given: BlameInput, fault: NodeScore, weights: list[WeightPair]) -> bool:

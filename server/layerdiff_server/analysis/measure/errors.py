@@ -1,6 +1,7 @@
 """The distance at every node for one chunk of token pairs."""
 
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from layerdiff_server.analysis.align.blocks import (
 )
 from layerdiff_server.analysis.align.gather import ABSENT, Gathered
 from layerdiff_server.analysis.align.graph import MatchedTensor
+from layerdiff_server.analysis.read.sites import TensorSite
 
 NO_RANK = -1
 
@@ -32,6 +34,10 @@ class Measured:
     worst_part: Floats  # the same for the worst segment or replica, steadied for tiny rows
     rank: NDArray[np.int32]  # where the worst part is, if that is known
     replicas_differ: Flags  # [row sets]
+
+    @cached_property
+    def by_site(self) -> dict[TensorSite, MatchedTensor]:
+        return {node.site: node for node in self.row_sets}
 
 
 def measure(nodes: list[MatchedTensor], candidate: Gathered, baseline: Gathered) -> Measured:

@@ -45,6 +45,7 @@ class RunIndex:
         self.streams: dict[str, StreamInfo] = {}
         self.environment: dict[str, ContextValue] = {}
         self.models: dict[tuple[str, int], ModelDescription] = {}  # by root and rank
+        self.changed_weights: dict[str, dict[str, int]] = {}  # steps, by root and path
         self.losses: list[Loss] = []
         self.unseen: list[Unseen] = []
         self.thinned = 0
@@ -95,7 +96,8 @@ class RunIndex:
 
     def model(self, root: str) -> ModelDescription | None:
         """As its lowest rank describes it."""
-        return next((self.models[key] for key in sorted(self.models) if key[0] == root), None)
+        ranks = [rank for name, rank in self.models if name == root]
+        return self.models[root, min(ranks)] if ranks else None
 
     def _frame(self, key: FrameKey) -> Frame:
         if key not in self._cache:
@@ -107,6 +109,10 @@ class RunIndex:
         for event in frame.events:
             if isinstance(event, Environment):
                 self.environment = event.values | self.environment
+            elif isinstance(event, ModelDescription) and event.changed:
+                self.changed_weights[event.root] = event.changed | self.changed_weights.get(
+                    event.root, {}
+                )
             elif isinstance(event, ModelDescription):
                 self.models.setdefault((event.root, frame.stream.rank), event)
             elif isinstance(event, Loss):

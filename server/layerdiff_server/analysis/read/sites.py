@@ -68,6 +68,7 @@ class Structure:
     logits: list[tuple[int, int]]  # (site id, tensor)
     calls: Counter[CallKey]  # how often each was made, by key with ordinal 0
     leaves: frozenset[str]
+    offsets: dict[int, int]  # by segment id: its first column in the unsharded row, if recorded
 
 
 class SiteTable:
@@ -135,6 +136,12 @@ class SiteTable:
             entries=segment_table[:, 1],
             logits=[(site.id, tensor) for site, tensor in seen if layout.tensors[tensor].logits],
             calls=counts,
+            offsets={
+                site.first_segment_id + number: segment.offset
+                for site, tensor in seen
+                for number, segment in enumerate(layout.tensors[tensor].segments)
+                if segment.offset is not None
+            },
             leaves=frozenset(c.module for i, c in enumerate(layout.calls) if i not in parents),
         )
 

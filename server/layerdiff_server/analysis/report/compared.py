@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from layerdiff_server.analysis.align.alignment import Alignment
-from layerdiff_server.analysis.blame.attribution import Offsets
+from layerdiff_server.analysis.blame.attribution import Attribution
 from layerdiff_server.analysis.blame.evidence import Evidence
 from layerdiff_server.analysis.report.totals import Totals
 
@@ -13,4 +13,4 @@ class Compared:
     alignment: Alignment
     evidence: Evidence
     totals: Totals
-    offsets: Offsets
+    attribution: Attribution

@@ -1,14 +1,20 @@
 """What a comparison rests on, and why it may not be enough."""
 
+import re
 from collections import Counter
 
 from layerdiff_core.events import Unseen
 from layerdiff_core.report import Coverage
+from layerdiff_server.analysis.align.module_names import role
+from layerdiff_server.analysis.align.own_weights import by_module
 from layerdiff_server.analysis.measure.weights import WeightPair
 from layerdiff_server.analysis.medians import finite_median
 from layerdiff_server.analysis.read.run_index import RunIndex
+from layerdiff_server.analysis.read.sites import CallInfo
 from layerdiff_server.analysis.report.compared import Compared
 from layerdiff_server.analysis.report.divergence_points import find_splits
+from layerdiff_server.analysis.report.inputs import how_inputs_differ
+from layerdiff_server.analysis.report.prompts import Prompts
 
 _UNRELATED = 0.6  # independent tensors are about 1.4 apart, and 2-bit weights err by 0.4
 
@@ -31,7 +37,7 @@ def coverage_of(compared: Compared) -> Coverage:
     for call in candidate.table.calls.values():
         others = names.counterparts(call)
         theirs.update(other.label for other in others)
-        if call.label not in ours:
+        if call.label not in ours and (call.inputs or call.outputs or not call.children):
             (unmapped if others else candidate_only)[call.label] = True
     baseline_only = {
         call.label: True for call in baseline.table.calls.values() if call.label not in theirs
@@ -68,11 +74,18 @@ def why_incomparable(
     if reason := _why_different_models(compared, weights):
         return f"The runs are of different models: {reason}. Compare runs of one model."
     if compared.alignment.candidate_occurrences.paired_in_order and _inputs_are_unrelated(compared):
-        return "The runs were given unrelated inputs. Give both the same input."
+        how = how_inputs_differ(baseline, candidate)
+        return (
+            f"The runs were given unrelated inputs. {how}{' ' * bool(how)}Give both the same input."
+        )
     if (
         not compared.alignment.baseline_occurrences.by_prefix.keys()
         & compared.alignment.candidate_occurrences.by_prefix.keys()
     ):
+        if moved := Prompts(compared.alignment).misplaced():
+            return f"The runs have no shared tokens: {moved}."
+        if how := how_inputs_differ(baseline, candidate):
+            return f"The runs have no shared tokens, since their inputs differ. {how}"
         return (
             "The runs have no shared tokens, so nothing was compared. Send both the same input, "
             "or make a baseline with `layerdiff replay`."
@@ -91,29 +104,67 @@ def why_incomparable(
     return None
 
 
-def why_no_pass(compared: Compared, coverage: Coverage) -> str | None:
+def why_no_pass(compared: Compared, coverage: Coverage, weights: list[WeightPair]) -> str | None:
     """A reason why finding no fault proves too little."""
     baseline, candidate = compared.alignment.baseline, compared.alignment.candidate
     losses = baseline.losses + candidate.losses
     if coverage.frames_lost or any(loss.passes or loss.tensors for loss in losses):
         return "recorded data was lost, and a fault could be in it. Record the run again"
-    one_sided = max(len(coverage.modules_baseline_only), len(coverage.modules_candidate_only))
-    recorded = coverage.modules_compared + one_sided + len(coverage.modules_unmapped) // 4
-    if 2 * coverage.modules_compared < recorded:
-        return f"only {coverage.modules_compared} of {recorded} recorded modules could be compared"
-    described = max((len(model.modules) for model in candidate.models.values()), default=0)
-    if coverage.unseen and 2 * coverage.modules_compared < described:
-        return f"the agent saw only {coverage.modules_compared} of the model's {described} modules"
-    if (
-        not compared.totals.beyond_first_token
-        and coverage.tokens_candidate_only + coverage.tokens_baseline_only
-    ):
-        return "the runs have no shared tokens but the first. Send both the same input"
+    covered, recorded = _share_covered(compared, coverage)
+    if 2 * covered < recorded:
+        return f"only {covered} of {recorded} recorded modules could be compared"
+    described = max(map(_matrices, [candidate, baseline]), key=len)
+    if coverage.unseen and 2 * covered < len(described):
+        return f"the agent saw only {covered} of the model's {len(described)} modules with matrices"
+    if not all(reached.all() for reached in compared.attribution.choices.reached.values()):
+        stacks = (pair for pair in weights if pair.differs and len(pair.candidate.shape) == 3)
+        if stack := next(stacks, None):
+            return f"{stack.path} differs, and no token reached some of the experts. Send more text"
     if compared.totals.baseline_nonfinite_rows:
         return "the baseline has NaN or Inf where the candidate has none. Choose a sound baseline"
     if any(node.match.blocks[0].statistics_only for node in compared.alignment.nodes):
         return "statistics alone cannot show that two tensors are close. Import whole tensors"
     return None
+
+
+def _share_covered(compared: Compared, coverage: Coverage) -> tuple[int, int]:
+    """Modules with matrices are what counts, if the runs have any: not dropouts or containers."""
+    alignment = compared.alignment
+    used = [
+        n.match.hypothesis
+        for n in alignment.nodes
+        if n.site.is_output and compared.totals.has(n.site.call.label)
+    ]
+    shares = []
+    for run, sites in (
+        (alignment.candidate, [h.candidate for h in used]),
+        (alignment.baseline, [h.baseline for h in used]),
+    ):
+        matrices = _matrices(run)
+        seen = (
+            c for c in run.table.calls.values() if c.outputs or not (c.children or c.key.ordinal)
+        )
+        calls = {(c.key.root, _shared(c)) for c in seen if (c.key.root, c.module) in matrices}
+        matched = {(site.call.key.root, _shared(site.call)) for each in sites for site in each}
+        shares.append((len(calls & matched), len(calls)))
+    if any(total for _, total in shares):
+        return min(shares, key=lambda share: share[0] / share[1] if share[1] else 1)
+    one_sided = max(len(coverage.modules_baseline_only), len(coverage.modules_candidate_only))
+    return coverage.modules_compared, coverage.modules_compared + one_sided + len(
+        coverage.modules_unmapped
+    ) // 4
+
+
+def _shared(call: CallInfo) -> str:
+    """A block's experts count as one, since few tokens reach all of them."""
+    layer = re.match(r"\D*\d+", call.module)
+    return layer[0] + role(call.module[layer.end() :]) if layer else call.module
+
+
+def _matrices(run: RunIndex) -> set[tuple[str, str]]:
+    return {
+        key for key, weights in by_module(run).items() if any(len(w.shape) > 1 for w in weights)
+    }
 
 
 def _why_different_models(compared: Compared, weights: list[WeightPair]) -> str | None:

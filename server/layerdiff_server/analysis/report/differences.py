@@ -9,6 +9,7 @@ from pydantic import JsonValue
 from layerdiff_core.events import Fingerprint
 from layerdiff_core.report import Difference
 from layerdiff_server.analysis.align.alignment import Alignment
+from layerdiff_server.analysis.align.module_names import role
 from layerdiff_server.analysis.measure.weights import WeightPair
 
 _MOST_WEIGHTS = 200
@@ -16,9 +17,14 @@ _MOST_WEIGHTS = 200
 
 def differences(alignment: Alignment, weights: list[WeightPair]) -> list[Difference]:
     baseline, candidate = alignment.baseline, alignment.candidate
+    both_generate = all(
+        any(key.startswith("generation.") for key in run.environment)
+        for run in (baseline, candidate)
+    )
     found = [
         Difference(kind="environment", key=key, baseline=theirs, candidate=ours)
         for key, theirs, ours in _changed(baseline.environment, candidate.environment)
+        if both_generate or not key.startswith("generation.")
     ]
     for root, others in alignment.names.roots.items():
         ours = candidate.model(root)
@@ -33,7 +39,61 @@ def differences(alignment: Alignment, weights: list[WeightPair]) -> list[Differe
                 Difference(kind="config", key=key, baseline=before, candidate=after)
                 for key, before, after in _changed(*configs)
             ]
-    return found + list(_weight_differences(weights))
+    found += _attribute_differences(alignment)
+    return [*found, *_changes_during_runs(alignment), *_weight_differences(weights)]
+
+
+def changed_attributes(
+    alignment: Alignment, root: str, path: str
+) -> list[tuple[str, JsonValue, JsonValue]]:
+    """Those that the module has in both runs."""
+    model = alignment.candidate.model(root)
+    ours = model.attributes.get(path, {}) if model else {}
+    for other_root, other in alignment.names.paths(root, path)[:1] if ours else ():
+        described = alignment.baseline.model(other_root)
+        theirs = described.attributes.get(other, {}) if described else {}
+        return [
+            entry for entry in _changed(theirs, ours) if entry[0] in ours and entry[0] in theirs
+        ]
+    return []
+
+
+def _attribute_differences(alignment: Alignment) -> list[Difference]:
+    """One entry for the layers that share a change."""
+    groups: dict[tuple[str, str, str], tuple[JsonValue, JsonValue, list[str]]] = {}
+    for root in alignment.names.roots:
+        model = alignment.candidate.model(root)
+        for path in model.attributes if model else ():
+            for name, theirs, ours in changed_attributes(alignment, root, path):
+                key = f"{path}.{name}".lstrip(".")
+                groups.setdefault((role(key), repr(theirs), repr(ours)), (theirs, ours, []))[
+                    2
+                ].append(key)
+    return [
+        Difference(
+            kind="attribute",
+            key=keys[0] if len(keys) == 1 else shared,
+            baseline=theirs,
+            candidate=ours,
+            note=f"in {len(keys)} layers" if len(keys) > 1 else "",
+        )
+        for (shared, _, _), (theirs, ours, keys) in list(groups.items())[:_MOST_WEIGHTS]
+    ]
+
+
+def _changes_during_runs(alignment: Alignment) -> Iterator[Difference]:
+    sides = [
+        {
+            path: f"changed by step {step}"
+            for paths in run.changed_weights.values()
+            for path, step in paths.items()
+        }
+        for run in (alignment.baseline, alignment.candidate)
+    ]
+    for path, theirs, ours in _changed(*sides)[:_MOST_WEIGHTS]:
+        yield Difference(
+            kind="weight", key=path, baseline=theirs, candidate=ours, note="changed during the run"
+        )
 
 
 def _changed(

@@ -2,18 +2,21 @@
 
 import numpy as np
 
+from layerdiff_core.render.numbers import counted
 from layerdiff_core.report import Culprit
 from layerdiff_server.analysis.blame.evidence import Mark
 from layerdiff_server.analysis.blame.suspects import Suspect
 from layerdiff_server.analysis.medians import finite_median
 from layerdiff_server.analysis.report.compared import Compared
+from layerdiff_server.analysis.report.differences import changed_attributes
 from layerdiff_server.analysis.rounding import FLOAT32_ROUNDOFF
 
 _INFERRED = (
     "It inherits too much error to be judged alone, but the pattern across layers says that the "
     "first layer's fault repeats here."
 )
-_MAY_REPEAT = "Later layers may have the same fault: they inherit too much error to tell."
+_POOLED = "No layer stands out alone, but together they add more error than noise explains."
+_AFTER_GAP = "It reads earlier rows that were not compared, so the fault could be in those."
 
 Sign = tuple[str, str]  # its name and its sentence
 
@@ -22,7 +25,7 @@ def culprit_of(suspect: Suspect, compared: Compared) -> Culprit:
     evidence, fault = compared.evidence, suspect.fault
     at, affected = fault.node.site.id, fault.affected
     error = finite_median(evidence.own[at][affected])
-    gain = finite_median(fault.gains[affected]) if suspect.cause == "gain" else None
+    gain = finite_median(fault.gains[affected]) if suspect.cause != "unreduced" else None
     rank = _rank(suspect, compared)
     signs = [
         *([("inferred_repeat", _INFERRED)] if suspect.cause == "repeat" else []),
@@ -30,12 +33,14 @@ def culprit_of(suspect: Suspect, compared: Compared) -> Culprit:
         *_extent(suspect, compared),
         *([("one_rank", f"Only on rank {rank}.")] if rank is not None else []),
         *_weights(suspect),
-        *([("may_repeat", _MAY_REPEAT)] if suspect.may_repeat else []),
+        *_attributes(suspect, compared),
+        *([("pooled", _POOLED)] if suspect.cause == "pooled" else []),
+        *_unjudged(suspect),
     ]
     sentences = [
-        _headline(suspect, error, gain),
+        _headline(suspect, error, gain, compared),
         *(sentence for _, sentence in signs),
-        _caveat(suspect),
+        _caveat(suspect, compared),
     ]
     label = suspect.call.label
     return Culprit(
@@ -48,7 +53,7 @@ def culprit_of(suspect: Suspect, compared: Compared) -> Culprit:
         else None,
         explanation=" ".join(filter(None, sentences)),
         signs=[name for name, _ in signs],
-        rel_l2=error,
+        rel_l2=None if fault.node.is_choice else error,
         gain=gain or None,
         tokens_affected=int(affected.sum()),
         rank=rank,
@@ -59,15 +64,18 @@ def percent(fraction: float) -> str:
     return f"{fraction:.0%}" if fraction >= 0.1 else f"{100 * fraction:.2g}%"
 
 
-def _headline(suspect: Suspect, error: float | None, gain: float | None) -> str:
+def _headline(suspect: Suspect, error: float | None, gain: float | None, compared: Compared) -> str:
     site, call = suspect.fault.node.site, suspect.call
     if suspect.cause == "unreduced":
         return "Its output stays a partial sum on each rank: an all-reduce is missing."
     if suspect.cause == "integers":
-        return (
-            f"It gives {site.call.label} other integers than the baseline does, such as positions."
-        )
-    if suspect.fault.node.is_decision:
+        shifts = compared.attribution.shifts
+        shift = next((shifts[n.site] for n in suspect.fault.node.sources if n.site in shifts), None)
+        how = "such as positions" if shift is None else f"positions shifted by {shift:+g}"
+        return f"It gives {site.call.label} other integers than the baseline does: {how}."
+    if suspect.fault.node.is_choice:
+        if (compared.evidence.marks[site.id] & int(Mark.NO_TIE)).any():
+            return "It does not pick the best of its own scores, as the baseline does, and no near tie explains that."
         return "It chooses differently far more often than near ties explain."
     if site.call is not call:
         place = "output" if site.is_output else "input"
@@ -90,7 +98,7 @@ def _headline(suspect: Suspect, error: float | None, gain: float | None) -> str:
 def _nature(suspect: Suspect, compared: Compared) -> list[Sign]:
     evidence, fault = compared.evidence, suspect.fault
     at, affected = fault.node.site.id, fault.affected
-    if suspect.cause in ("unreduced", "integers") or fault.node.is_decision:
+    if suspect.cause in ("unreduced", "integers") or fault.node.is_choice:
         return [({"unreduced": "missing_all_reduce"}.get(suspect.cause, "other_choices"), "")]
     marks = evidence.marks[at][affected]
     signs = []
@@ -104,10 +112,14 @@ def _nature(suspect: Suspect, compared: Compared) -> list[Sign]:
     elif (ratio := _constant_gain(suspect, compared)) is not None:
         digits = 2 if abs(ratio - 1) >= 0.015 else 4
         signs.append(("constant_gain", f"It has a constant gain of {ratio:.{digits}f}."))
-    elif offsets := compared.offsets.get(fault.node.site):
+    elif offsets := compared.attribution.offsets.get(fault.node.site):
         total, squares, count = offsets
         if count >= 4 and total @ total > 0.8 * squares * count:
             signs.append(("constant_offset", "It adds the same offset on every token."))
+    if shift := _shift_of_positions(suspect, compared):
+        signs.append(
+            ("shifted_positions", f"Positions are shifted by {shift:+g} in some requests.")
+        )
     if (marks & int(Mark.SHARP)).any() and fault.node.unit_roundoff > FLOAT32_ROUNDOFF:
         advice = "Its scores are so large that rounding may be the cause: try float32 here."
         signs.append(("large_scores", advice))
@@ -207,15 +219,51 @@ def _rank(suspect: Suspect, compared: Compared) -> int | None:
 
 def _weights(suspect: Suspect) -> list[Sign]:
     parts = dict.fromkeys(
-        pair.path.rpartition(".")[2] + (f" by about {percent(pair.rel_l2)}" if pair.rel_l2 else "")
+        pair.path.removeprefix(suspect.call.module).lstrip(".")
+        + (f" by about {percent(pair.rel_l2)}" if pair.rel_l2 else "")
         for pair in suspect.weights
     )
     return [("weights_differ", f"Its weights differ: {', '.join(parts)}.")] if parts else []
 
 
-def _caveat(suspect: Suspect) -> str:
-    if not suspect.fault.node.uncompared_modules or suspect.cause != "gain" or suspect.weights:
+def _shift_of_positions(suspect: Suspect, compared: Compared) -> float | None:
+    shifts = compared.attribution.shifts.items()
+    return next((by for site, by in shifts if site.call.parent is suspect.call), None)
+
+
+def _attributes(suspect: Suspect, compared: Compared) -> list[Sign]:
+    call, signs = suspect.call, []
+    changed = changed_attributes(compared.alignment, call.key.root, call.module)
+    if changed:
+        told = (f"{name} is {ours!r}, and was {theirs!r}" for name, theirs, ours in changed[:3])
+        signs.append(("attributes_differ", f"Its {'; '.join(told)}."))
+    during = compared.alignment.candidate.changed_weights.get(call.key.root, {})
+    for path, step in during.items():
+        if path.rpartition(".")[0] == call.module:
+            name = path.rpartition(".")[2]
+            return [
+                *signs,
+                ("weights_changed", f"Its {name} changed during the run, by step {step}."),
+            ]
+    return signs
+
+
+def _unjudged(suspect: Suspect) -> list[Sign]:
+    layers = counted(suspect.unjudged, "later layer")
+    words = (
+        f"{layers} cannot be judged, for the error inherited from here. The fault may repeat there."
+    )
+    return [("may_repeat", words)] if suspect.unjudged else []
+
+
+def _caveat(suspect: Suspect, compared: Compared) -> str:
+    node = suspect.fault.node
+    if suspect.cause != "gain" or suspect.weights:
         return ""
-    if not suspect.call.inputs:
+    if not node.uncompared_modules:
+        is_sum = (compared.evidence.marks[node.site.id] & int(Mark.SUM)).any()
+        has_gap = compared.evidence.token_pairs["after_gap"].any()
+        return _AFTER_GAP if node.mixes_rows and has_gap and not is_sum else ""
+    if not (suspect.call.inputs or suspect.call.children):
         return "Its inputs were not recorded, so the fault may lie just before it."
     return "The fault may be in a module inside it that was not compared."

@@ -3,37 +3,46 @@
 from layerdiff_core.report import Culprit, Finding
 from layerdiff_core.rules import layer_index
 from layerdiff_server.analysis.align.module_names import role
+from layerdiff_server.analysis.report.compared import Compared
 
 _LEAST_REPEATS = 3
 
 
-def fold(culprits: list[Culprit]) -> list[Finding]:
-    """The same module at fault in several layers is one finding."""
+def fold(culprits: list[Culprit], compared: Compared) -> list[Finding]:
+    """The same module at fault in several layers is one finding, and those come first."""
     groups: dict[str, list[Culprit]] = {}
     for culprit in culprits:
         groups.setdefault(role(culprit.module), []).append(culprit)
     findings = []
     for culprit in culprits:
         group = groups[role(culprit.module)]
-        if len(group) < _LEAST_REPEATS:
+        modules = [member.module for member in group]
+        if len(group) < _LEAST_REPEATS and not every(modules, compared):
             title = culprit.module or "the root module"
             findings.append(
                 Finding(title=title, modules=[culprit.module], explanation=culprit.explanation)
             )
         elif culprit is group[0]:
-            findings.append(
-                Finding(
-                    title=f"{role(culprit.module)} ({len(group)} layers)",
-                    modules=[member.module for member in group],
-                    explanation=f"{_repetition(group)} In {culprit.module}: {culprit.explanation}",
-                )
-            )
-    return findings
+            words = f"{_repetition(group, every(modules, compared))} In {culprit.module}: {culprit.explanation}"
+            title = f"{role(culprit.module)} ({len(group)} layers)"
+            findings.append(Finding(title=title, modules=modules, explanation=words))
+    return sorted(findings, key=lambda finding: len(finding.modules) == 1)
 
 
-def _repetition(group: list[Culprit]) -> str:
+def every(modules: list[str], compared: Compared) -> str | None:
+    """Such as "every self_attn", if no layer has one that is not among them."""
+    shared = role(modules[0])
+    labels = {call.label for call in compared.alignment.candidate.table.calls.values()}
+    if len(modules) < 2 or sum(role(label) == shared for label in labels) > len(modules):
+        return None
+    return "every " + ("layer" if shared.endswith("*") else shared.rpartition(".")[2])
+
+
+def _repetition(group: list[Culprit], all_of_them: str | None) -> str:
     inferred = sum("inferred_repeat" in member.signs for member in group)
     sentence = f"The fault repeats in layers {_layers(group)}"
+    if all_of_them:
+        sentence = f"The fault is in {all_of_them}: it repeats in layers {_layers(group)}"
     if inferred:
         return f"{sentence} (in {inferred} of them this is inferred from how the error builds up)."
     return sentence + "."

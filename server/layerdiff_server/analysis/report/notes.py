@@ -2,16 +2,22 @@
 
 import numpy as np
 
-from layerdiff_core.report import Culprit
+from layerdiff_core.render.numbers import counted
+from layerdiff_core.report import Coverage, Culprit
+from layerdiff_server.analysis.align.module_names import role
 from layerdiff_server.analysis.blame.evidence import Mark
+from layerdiff_server.analysis.blame.suspects import Blame
 from layerdiff_server.analysis.medians import finite_median
 from layerdiff_server.analysis.report.compared import Compared
 from layerdiff_server.analysis.report.explain import percent
 
 _NOTABLE_ERROR = 0.05
+_LISTED = 8
 
 
-def notes_on(compared: Compared, culprits: list[Culprit]) -> list[str]:
+def notes_on(
+    compared: Compared, culprits: list[Culprit], blame: Blame, coverage: Coverage
+) -> list[str]:
     evidence, notes = compared.evidence, []
     if compared.alignment.candidate_occurrences.paired_in_order and compared.totals.tokens:
         notes.append("No input is close to one of the baseline's, so samples were paired in order.")
@@ -36,11 +42,64 @@ def notes_on(compared: Compared, culprits: list[Culprit]) -> list[str]:
     flips = sum(
         int((evidence.own[node.site.id] > 0).sum())
         for node in compared.alignment.nodes
-        if node.is_decision
+        if node.is_choice
     )
     if flips and not culprits:
         notes.append(f"Near ties explain the choices of experts that differ: {flips:,}.")
+    if blame.offsetting:
+        first = min(call.label for call in blame.offsetting)
+        notes.append(
+            f"Parts of {counted(len(blame.offsetting), 'module')}, such as {first}, differ but offset each "
+            "other, so only the results were judged."
+        )
+    if blame.is_loop:
+        notes.append(
+            "The model's output feeds its later steps, so the first steps that differ were judged."
+        )
+    return [*notes, *_unreached(compared), *_one_sided(coverage), *_changed_weights(compared)]
+
+
+def _unreached(compared: Compared) -> list[str]:
+    reached = compared.attribution.choices.reached
+    missed = {
+        site: np.flatnonzero(~flags).tolist() for site, flags in reached.items() if not flags.all()
+    }
+    if not missed:
+        return []
+    listed = "; ".join(
+        f"{', '.join(map(str, experts[:_LISTED]))}{' and more' * (len(experts) > _LISTED)} of {site.call.label}"
+        for site, experts in list(missed.items())[:3]
+    )
+    total = sum(map(len, reached.values()))
+    return [
+        f"No compared token reached {sum(map(len, missed.values())):,} of {total:,} experts, so those "
+        f"were not tested: {listed}{'; and others' * (len(missed) > 3)}."
+    ]
+
+
+def _one_sided(coverage: Coverage) -> list[str]:
+    notes = []
+    for side, modules in (
+        ("baseline", coverage.modules_baseline_only),
+        ("candidate", coverage.modules_candidate_only),
+    ):
+        if roles := list(dict.fromkeys(role(module) or "the root" for module in modules)):
+            more = f", and {len(roles) - _LISTED} more" if len(roles) > _LISTED else ""
+            shown = modules if len(modules) <= _LISTED else roles[:_LISTED]
+            notes.append(
+                f"Only the {side} recorded these modules: {', '.join(m or 'the root' for m in shown)}{more}."
+            )
     return notes
+
+
+def _changed_weights(compared: Compared) -> list[str]:
+    runs = (("baseline", compared.alignment.baseline), ("candidate", compared.alignment.candidate))
+    return [
+        f"In the {side}, {len(paths):,} of the weights and buffers changed during the run, "
+        f"such as {next(iter(paths))} by step {next(iter(paths.values()))}."
+        for side, run in runs
+        for paths in run.changed_weights.values()
+    ]
 
 
 def _sharpest_attention(compared: Compared) -> tuple[float, str] | None:

@@ -72,7 +72,7 @@ def _added(
     added = np.zeros((len(modules), len(evidence.token_pairs)), np.float32)
     row = {label: number for number, label in enumerate(modules)}
     for node in producers:
-        if node.owner and node.owner.label in row and not node.is_decision:
+        if node.owner and node.owner.label in row and not node.is_choice:
             at = row[node.owner.label]
             added[at] = np.fmax(added[at], excess[node.site.id])
     return added

@@ -49,7 +49,6 @@ class Totals:
         self.all_identical = True
         self.baseline_nonfinite_rows = 0
         self.tokens: set[int] = set()  # the prefix hashes of the compared tokens
-        self.beyond_first_token = False
         self.output_module = ""
 
     def add(self, measured: Measured, divergences: dict[MatchedTensor, Divergence]) -> None:
@@ -77,7 +76,7 @@ class Totals:
 
         self.baseline_nonfinite_rows += int(d.baseline_nonfinite.sum())
         for node, row_set in measured.row_sets.items():
-            if not node.is_decision or node.site.is_output:
+            if not node.is_choice or node.site.is_output:
                 self.all_identical &= bool(sums[row_set, 0] == sums[row_set, 1])
             if node.site.main and sums[row_set, 0]:
                 label = node.site.call.label
@@ -92,11 +91,13 @@ class Totals:
         outputs = [row_set for node, row_set in measured.row_sets.items() if node.site.is_output]
         seen = np.asarray(measured.distances.compared[outputs].any(axis=0))
         self.tokens.update(tokens["name"][seen].tolist())
-        later = (tokens["position"] > 0) | ~tokens["causal"]
-        self.beyond_first_token |= bool((seen & later).any())
 
     def has(self, label: str) -> bool:
         return label in self._sums
+
+    def is_exact(self, label: str) -> bool:
+        """Whether whole tensors were compared, or needed not be."""
+        return label in self._sums and bool(self._sums[label][0] == self._sums[label][2])
 
     def layer(
         self, node: MatchedTensor, classes: Mapping[str, OperatorClass], **extra: float | None
