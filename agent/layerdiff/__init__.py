@@ -10,10 +10,12 @@ if TYPE_CHECKING:
         clear_analysis_hooks,
         set_analysis_hook,
     )
+    from layerdiff.arrays.onnx_runtime import record_onnx
     from layerdiff.checks import check_ops, perturb, register_reference, shadow
     from layerdiff.debugger import PrecisionDebugger
     from layerdiff.dumping import dumper
     from layerdiff.exact import assert_close, compare_tensors, diagnose_mismatch
+    from layerdiff.isolation.in_process import isolate
     from layerdiff.tensor_info import get_tensor_info
 
 __all__ = [
@@ -27,7 +29,9 @@ __all__ = [
     "diagnose_mismatch",
     "dumper",
     "get_tensor_info",
+    "isolate",
     "perturb",
+    "record_onnx",
     "register_reference",
     "set_analysis_hook",
     "shadow",
@@ -45,7 +49,9 @@ _HOMES = {
     "diagnose_mismatch": "exact",
     "dumper": "dumping",
     "get_tensor_info": "tensor_info",
+    "isolate": "isolation.in_process",
     "perturb": "checks",
+    "record_onnx": "arrays.onnx_runtime",
     "register_reference": "checks",
     "set_analysis_hook": "analysis_hooks",
     "shadow": "checks",
@@ -55,9 +61,19 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'layerdiff' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"layerdiff.{_HOMES[name]}"), name)
+    home = "arrays.dumping" if name == "dumper" and not _has_torch() else _HOMES[name]
+    value = globals()[name] = getattr(import_module(f"layerdiff.{home}"), name)
     return value
 
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+def _has_torch() -> bool:
+    from importlib.util import find_spec
+
+    try:
+        return find_spec("torch") is not None
+    except ImportError:  # a finder that keeps it out
+        return False

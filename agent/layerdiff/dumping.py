@@ -1,7 +1,8 @@
 """`dumper`: recording named values by hand, and steering the recording from code."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from layerdiff import session
+from layerdiff.arrays.tokens import GivenTokens, tokens_or_warning
 from layerdiff.capture.hooks import calls, eager, passes
 from layerdiff.capture.hooks.compiled.graph_safe import graph_safe
 from layerdiff.capture.model import models
+from layerdiff.capture.model.adapter import Feed, Grid, Tokens
 from layerdiff.capture.model.inspection import uncompiled
 from layerdiff.capture.state import context as contexts
 from layerdiff.capture.state import launch
@@ -25,6 +28,14 @@ from layerdiff_core.notices import warn_once
 from layerdiff_core.rules import Rules
 
 _WATCHED = [f"LAYERDIFF_{name}" for name in ("ENABLE", "RUN", "PROJECT", "DIR", "SERVER")]
+
+
+class _GivenFeed(Feed):
+    def __init__(self, given: GivenTokens) -> None:
+        self.grid, self._table = Grid(given.batch, given.length), given.table
+
+    def resolve(self) -> Tokens:
+        return Tokens(self._table)
 
 
 class Dumper:
@@ -79,6 +90,22 @@ class Dumper:
             calls.record_call(name, "", (), gradient, "dump", tags, origin)
 
         handle = tensor.register_hook(record)
+
+    @contextmanager
+    def tokens(
+        self, ids: Any, *, mask: Any = None, past: int = 0, causal: bool = True
+    ) -> Iterator[None]:
+        """Give the block's dumps these tokens, [batch, tokens], as a step of their own.
+
+        The first `past` columns are in a cache, and have no rows. A 0 in `mask` marks padding.
+        """
+        self.step()
+        given = tokens_or_warning(ids, mask, past, causal)
+        outer = calls.given_feed.set(_GivenFeed(given) if given else None)
+        try:
+            yield
+        finally:
+            calls.given_feed.reset(outer)
 
     @graph_safe
     def step(self) -> None:
@@ -178,6 +205,10 @@ def _as_tensors(value: Any, depth: int = 0) -> Any:
     if isinstance(value, (str, bytes)):
         data = value.encode(errors="replace") if isinstance(value, str) else value
         return torch.tensor(list(data), dtype=torch.uint8, device="cpu")
+    if isinstance(value, np.ndarray) and value.dtype.name == "bfloat16":
+        return torch.from_numpy(np.array(value, order="C").view(np.int16)).view(torch.bfloat16)
+    if not isinstance(value, (Tensor, np.ndarray)) and hasattr(value, "__dlpack__"):
+        return torch.from_dlpack(value)
     if isinstance(value, (bool, int, float, complex, np.generic, np.ndarray)):
         return torch.from_numpy(np.array(value, order="C"))
     if depth < 4 and isinstance(value, Mapping):

@@ -14,10 +14,12 @@ from layerdiff_client.files import replacing
 from layerdiff_client.rest import PAGE_SIZE, Rest, run_path
 from layerdiff_core import api, settings
 from layerdiff_core.codec import decode_frame
-from layerdiff_core.frame import Frame
+from layerdiff_core.frame import Frame, RunInfo
 from layerdiff_core.report import CompareOptions, HealthFinding, Report, RunRef
+from layerdiff_core.thinning import thinned_archive
 
 _Model = TypeVar("_Model", bound=BaseModel)
+_MANIFEST_BYTES = 1 << 16  # more than an exported run adds to its frames
 
 
 class Client:
@@ -109,6 +111,19 @@ class Client:
             raise ServerError(job.error or "The comparison failed. The server's log says why.")
         return self.rest.call(Report, "GET", f"/comparisons/{job.id}/report")
 
+    def audit(
+        self,
+        run: str,
+        *,
+        bitwise: bool = False,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        progress: Callable[[float], None] | None = None,
+    ) -> Report:
+        """Copies of one prefix within the run must agree: to the last bit, with `bitwise`."""
+        options = CompareOptions(audit="bitwise" if bitwise else "copies")
+        return self.compare(None, run, options=options, since=since, until=until, progress=progress)
+
     def regressions(
         self,
         *,
@@ -177,8 +192,28 @@ class Client:
         """Write one of `tensors(run)` as a safetensors file."""
         self._download(f"{run_path(run)}/tensors/{tensor_id}", path)
 
-    def export(self, run: str, path: str | os.PathLike[str]) -> None:
-        self._download(f"{run_path(run)}/export", path)
+    def export(
+        self, run: str, path: str | os.PathLike[str], *, max_size: int | None = None
+    ) -> tuple[int, int] | None:
+        """If `max_size` bytes forced thinning, return the tokens kept and the tokens in all."""
+        chosen = None if max_size is None else self.run(run)
+        if chosen is None or max_size is None or chosen.bytes + _MANIFEST_BYTES <= max_size:
+            self._download(f"{run_path(run)}/export", path)
+            return None
+        info = RunInfo(**dict(chosen) | {"started_at": chosen.started_at.timestamp()})
+        thinned = thinned_archive(info, lambda: self.frames(chosen.id), max_size)
+        with replacing(path) as file:
+            file.write(thinned.data)
+        return thinned.kept, thinned.total
+
+    def import_run(self, path: str | os.PathLike[str], *, name: str | None = None) -> api.Run:
+        """Store a file that `export` wrote."""
+
+        def chunks() -> Iterator[bytes]:
+            with open(path, "rb") as file:
+                yield from iter(lambda: file.read(1 << 20), b"")
+
+        return self.rest.call(api.Run, "POST", "/import", chunks, name=name)
 
     def frames(self, run: str) -> Iterator[Frame]:
         """Everything that the run recorded, each stream in order."""

@@ -20,6 +20,7 @@ _EXTRAS = {
     ),
     "postgres": ("psycopg",),
     "s3": ("boto3", "botocore"),
+    "onnx": ("onnx", "onnxruntime"),
     "demo": ("torch", "transformers"),
 }
 

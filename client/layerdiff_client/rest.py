@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -33,8 +34,14 @@ class Rest:
     """Paths are relative to /api/v1. Keyword arguments are query parameters, left out if None."""
 
     def __init__(
-        self, server: str | None, token: str | None, project: str | None, timeout: float
+        self,
+        server: str | None,
+        token: str | None,
+        project: str | None,
+        timeout: float,
+        store: Path | None = None,
     ) -> None:
+        """`store` is a folder to use in place of the local store."""
         self.project = project
         self._token = token
         if server:
@@ -47,7 +54,7 @@ class Rest:
         with explain_missing_extra("The local store", " Or set LAYERDIFF_SERVER to use a server."):
             from layerdiff_server.local import local_client
 
-            self._http = local_client()
+            self._http = local_client(directory=store)
 
     def close(self) -> None:
         self._http.close()

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from layerdiff_core import limits
 from layerdiff_core.frame import Name
+from layerdiff_core.git_state import GitState
 from layerdiff_core.records import ContextValue
 from layerdiff_core.report import CompareOptions, Culprit, ReportModel, RunRef, Verdict
 
@@ -60,10 +61,12 @@ class Run(ReportModel):
     verdict: Verdict | None  # against the project's baseline
     pending: bool  # that verdict is missing, or older than the latest frames
     failed_checks: int  # calls that failed an in-process check
-    regresses: bool = False  # by its verdict or a failed check, as /regressions lists it
+    regresses: bool = False  # by its verdict, an audit or a failed check, as /regressions lists it
+    is_aside: bool = False  # it serves another run, and is not judged
     is_noise: bool = False  # it is the project's noise run
     nonfinite: list[str] = Field(default_factory=list)  # the first modules that made NaN or Inf
     trimmed: bool = False  # retention has removed old frames, which only `bytes` reflects
+    git: GitState | None = None
 
 
 class RunChange(RequestModel):
@@ -131,6 +134,49 @@ class FailedCheck(ReportModel):
     message: str
 
 
+class AuditFinding(ReportModel):
+    """A fault that was found with no baseline. Layers that share it are one finding."""
+
+    source: Literal["copies", "reference"]
+    found_at: datetime
+    culprit: Culprit
+    reference: str | None = None  # the id of the replay that shows it
+    since: datetime | None = None  # the passes that show it
+    until: datetime | None = None
+
+
+class SliceRequest(RequestModel):
+    """With no `after`, the slice is leased, so that several auditors can share a run."""
+
+    after: int | None = Field(None, ge=0, lt=1 << 62)
+    since: datetime | None = None
+    until: datetime | None = None
+
+
+class Slice(ReportModel):
+    """Some of a run's frames, for a reference to check."""
+
+    start: int
+    stop: int
+    frames: list[tuple[str, int]]  # each as its stream and number
+    earlier: list[tuple[str, int]]  # which describe the model, or began its requests
+    false_alarm_rate: float  # its share of a day's
+    skipped: int = 0  # about so many tokens were passed over, to keep up
+
+
+class NextSlice(ReportModel):
+    slice: Slice | None
+    has_ended: bool  # no more will come
+
+
+class SliceResult(RequestModel):
+    tokens: int = Field(ge=0, lt=1 << 31)
+    culprits: list[Culprit] = Field(default_factory=list, max_length=10_000)
+    reference: Name | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+
+
 class Regression(ReportModel):
     run: str
     run_id: str
@@ -141,6 +187,7 @@ class Regression(ReportModel):
     culprits: list[Culprit]
     failed_checks: list[FailedCheck]  # the first 100
     pending: bool  # more frames have arrived since
+    audit_findings: list[AuditFinding] = []
 
 
 class Regressions(Page[Regression]):

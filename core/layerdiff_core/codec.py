@@ -1,5 +1,6 @@
 """Frames to bytes and back. docs/format.md describes the layout."""
 
+import base64
 import io
 import struct
 import zlib
@@ -47,6 +48,7 @@ class _PassHeader(EventModel):
     requests: tuple[str, ...]
     time: float | None = Field(None, ge=0, le=1e11)
     schedule: Schedule | None = None
+    logprobs: str = ""  # base64 of float32; in the header, where an older reader ignores it
 
 
 class _Header(EventModel):
@@ -78,6 +80,7 @@ def encode_frame(frame: Frame) -> bytes:
                 requests=item.requests,
                 time=item.time,
                 schedule=item.schedule,
+                logprobs=base64.b64encode(item.logprobs.astype("<f4").tobytes()).decode(),
             )
         )
         arrays += [
@@ -235,4 +238,15 @@ def _read_pass(reader: _Reader, header: _PassHeader, layout: Layout, rows: Rows)
         whole=bytes(reader.take(header.whole)),
         time=header.time,
         schedule=header.schedule,
+        logprobs=_read_logprobs(header),
     )
+
+
+def _read_logprobs(header: _PassHeader) -> NDArray[np.float32]:
+    try:
+        values = np.frombuffer(base64.b64decode(header.logprobs, validate=True), "<f4")
+    except ValueError:
+        raise FrameError("A pass's log-probabilities are damaged.") from None
+    if len(values) not in (0, header.tokens):
+        raise FrameError("A pass's log-probabilities do not fit its tokens.")
+    return values

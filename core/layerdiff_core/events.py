@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
+from layerdiff_core.isolation import ModuleResult, Proof, Recommendation
 from layerdiff_core.records import ContextValue
 
 
@@ -110,6 +111,21 @@ class GradientSummary(EventModel):
     sign_count: int
 
 
+class Grafting(EventModel):
+    """`isolate` gave this run's modules a baseline's tensors, and found these results."""
+
+    kind: Literal["grafting"] = "grafting"
+    baseline: str  # that run's id
+    tokens: list[int]  # the names of the grafted tokens
+    sites: list[str]  # the grafted inputs and outputs; see `layerdiff_core.site_keys`
+    modules: dict[str, ModuleResult] = {}
+    output: dict[str, JsonValue] | None = None  # `OutputEffect`, of the candidate as it is
+    proof: Proof | None = None
+    recommendation: Recommendation | None = None
+    notes: list[str] = []
+    doubt: str | None = None  # why finding no culprit would be no pass
+
+
 class Goodbye(EventModel):
     """The process ended in good order. Killed ones never send it."""
 
@@ -125,6 +141,7 @@ Event = Annotated[
     | CheckOutcome
     | CustomMetric
     | GradientSummary
+    | Grafting
     | Goodbye,
     Field(discriminator="kind"),
 ]

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from layerdiff_core import limits
 from layerdiff_core.events import Event
+from layerdiff_core.git_state import GitState
 from layerdiff_core.records import Pass
 
 # Only these ids ever become paths or object keys.
@@ -26,6 +27,7 @@ class RunInfo(BaseModel):
     project: Name = "default"
     tags: tuple[Name, ...] = Field((), max_length=limits.TAGS)
     started_at: float = Field(ge=0, le=1e11)  # Unix time
+    git: GitState | None = None
 
 
 class StreamInfo(BaseModel):
@@ -36,8 +38,8 @@ class StreamInfo(BaseModel):
     id: HexId
     rank: int = Field(0, ge=0, lt=1 << 20)
     world_size: int = Field(1, ge=1, le=1 << 20)
-    host: str = Field("", max_length=255)  # empty if it was not recorded
-    pid: int | None = Field(None, ge=0, lt=1 << 32)
+    host: str = Field(default="", max_length=255)  # empty if it was not recorded
+    pid: int | None = Field(default=None, ge=0, lt=1 << 32)
 
 
 class FrameKey(NamedTuple):

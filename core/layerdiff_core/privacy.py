@@ -43,7 +43,7 @@ class Privacy:
 
     def hide_events(self, events: list[Event]) -> list[Event]:
         return [
-            Environment(values=event.values | {KEY_LABEL: self.label})
+            Environment(values=event.values | {KEY_LABEL: self.label, "command": None})
             if isinstance(event, Environment)
             else event
             for event in events

@@ -126,6 +126,8 @@ class Pass:
     whole: bytes = b""
     time: float | None = None  # Unix time, on its process's clock; None if it was not recorded
     schedule: Schedule | None = None  # None where the engine said nothing of the batch
+    # [tokens] or empty: log p of each token given those before it, in nats. NaN where unknown.
+    logprobs: NDArray[np.float32] = field(default_factory=lambda: np.zeros(0, np.float32))
 
     def rows_of(self, tensor: int) -> Rows:
         """A tensor's summaries, as [segments, rows]."""

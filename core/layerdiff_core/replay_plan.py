@@ -75,9 +75,12 @@ def chunks_of(stream: str, recorded: Pass) -> list[Chunk]:
     return chunks
 
 
-def plan_replay(chunks: list[Chunk]) -> Plan:
-    """Chunks come in each stream's order. Ranks and equal requests are replayed once."""
-    history = _history(chunks)
+def plan_replay(chunks: list[Chunk], known: list[Chunk] | None = None) -> Plan:
+    """Chunks come in each stream's order. Ranks and equal requests are replayed once.
+
+    `known` may hold more chunks, from which the tokens before these are read.
+    """
+    history = _history(known or chunks)
     scripts: list[Script] = []
     continuing: dict[tuple[str, int], list[Script]] = {}  # by stream and last name
     skipped: dict[int, str] = {}

@@ -2,7 +2,17 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, JsonValue
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    JsonValue,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+)
+
+from layerdiff_core.gates import Gates, GateStatus
+from layerdiff_core.git_state import GitState
+from layerdiff_core.isolation import Cause, Proof, Recommendation
 
 Verdict = Literal["identical", "within_noise", "regression", "inconclusive"]
 Precision = Literal["exact", "estimate", "bound"]
@@ -19,6 +29,7 @@ class RunRef(ReportModel):
     id: str
     name: str
     project: str
+    git: GitState | None = None
 
 
 class Culprit(ReportModel):
@@ -37,6 +48,9 @@ class Culprit(ReportModel):
     requests: list[str] = []  # the engine's ids of the affected requests, the first 1,000
     requests_affected: int = 0
     replicas: list[str] = []  # the processes that served them, where the run has several
+    # The rest comes from `isolate`.
+    causes: list[Cause] = []  # the patterns that fit, best first; none is "no known pattern"
+    reproducer: str | None = None  # a folder, on the machine that ran it
 
 
 class Finding(ReportModel):
@@ -76,6 +90,8 @@ class Layer(ReportModel):
     operator_class: OperatorClass = "D"
     headline: str = "snr_db"  # the metric that the class grades
     grade: Grade | None = None
+    own_error: float | None = None  # from `isolate`: what its own code makes from exact inputs
+    harm: float | None = None  # from `isolate`: the mean KL that this error alone causes
     matched: str = ""  # how the baseline's side was formed, if not by the same name
 
 
@@ -104,6 +120,16 @@ class Coverage(ReportModel):
     splits: list[Split] = []
 
 
+class SequenceRatio(ReportModel):
+    """How much likelier the candidate finds one sequence than the baseline does."""
+
+    request: str
+    first_position: int
+    tokens: int  # the sampled ones if either run decoded them, or else all
+    log_ratio: float | None
+    ratio: float | None
+
+
 class OutputEffect(ReportModel):
     """What the difference does to the next-token distribution."""
 
@@ -114,7 +140,29 @@ class OutputEffect(ReportModel):
     js_mean: float | None
     top1_agreement: float
     topk_overlap: float
+    kl_mean_upper: float | None = None  # `kl_mean` with a generous estimate of what it leaves out
+    # Of the tokens that really came next.
+    logprob_tokens: int = 0
+    logprob_tokens_unknown: int = 0  # those among them whose log p one run did not record
+    logprob_diff_mean: float | None = None
+    logprob_diff_max: float | None = None
+    perplexity_baseline: float | None = None
+    perplexity_candidate: float | None = None
+    sequence_count: int = 0
+    sequence_ratio_min: float | None = None
+    sequence_ratio_max: float | None = None
+    sequences: list[SequenceRatio] = []  # all, or the 1,000 furthest from 1
     precision: dict[str, Precision] = {}
+
+
+class GateResult(ReportModel):
+    gate: str  # a field of `Gates`
+    limit: float
+    status: GateStatus
+    value: float | None = None
+    precision: Precision = "exact"
+    noise_value: float | None = None  # the same figure for the noise run
+    explanation: str
 
 
 class Difference(ReportModel):
@@ -147,6 +195,20 @@ class NoiseFloor(ReportModel):
     description: str
 
 
+class Variation(ReportModel):
+    """Modules that gave other bits from the same input, within one run."""
+
+    kind: Literal["batch", "nondeterministic"]  # whether the batch differed too
+    modules: list[str]
+    rows: int
+    of: int  # rows with bit-equal inputs
+
+    @property
+    def description(self) -> str:
+        what = "Not batch-invariant" if self.kind == "batch" else "Not deterministic"
+        return f"{what}: the same input gave other bits in {self.rows:,} of {self.of:,} rows."
+
+
 class Report(ReportModel):
     format: Literal[1] = 1
     verdict: Verdict
@@ -160,10 +222,18 @@ class Report(ReportModel):
     layers: list[Layer] = []  # in order of completion
     coverage: Coverage = Coverage()
     output: OutputEffect | None = None
+    noise_output: OutputEffect | None = None  # the noise run against the baseline
+    gates: list[GateResult] = []
+    inferred_map: dict[str, str] = {}  # in the form of `CompareOptions.module_map`
+    is_audit: bool = False  # it needed no baseline
+    variations: list[Variation] = []
+    proof: Proof | None = None  # these two come from `isolate`
+    recommendation: Recommendation | None = None
     differences: list[Difference] = []
     health: list[HealthFinding] = []  # of the candidate
     notes: list[str] = []
     capture_hint: str | None = None  # the setting that keeps the culprits' whole tensors
+    isolate_command: str | None = None  # the next step, with the commands that made the runs
 
 
 class CompareOptions(BaseModel):
@@ -173,6 +243,17 @@ class CompareOptions(BaseModel):
 
     limits: dict[str, float] = {}  # rule to the row rel_l2 that those modules may reach
     classes: dict[str, OperatorClass] = {}  # rule to operator class
-    module_map: dict[
-        str, str | list[str]
-    ] = {}  # candidate path to baseline path(s); * carries over
+    # From the candidate's path to the baseline's, or to several. A * carries over.
+    module_map: dict[str, str | list[str]] = {}
+    gates: Gates = Gates()
+    # Compare the copies of each prefix within one run. "bitwise" allows no rounding between them.
+    audit: Literal["copies", "bitwise"] | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_unset(self, serialize: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        """An older server refuses keys that it lacks. A return type would replace the schema."""
+        fields = serialize(self)
+        for name, is_set in (("gates", self.gates.limits()), ("audit", self.audit)):
+            if not is_set:
+                fields.pop(name, None)
+        return fields

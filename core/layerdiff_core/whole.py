@@ -20,7 +20,7 @@ _PLAIN = {
 def whole_tensors(item: Pass) -> dict[int, NDArray[Any]]:
     """By tensor index, as [rows, width]. bfloat16 and float8 are widened to float32."""
     return {
-        index: _values(entry["data"], entry["dtype"]).reshape(entry["shape"])
+        index: decoded_values(entry["data"], entry["dtype"]).reshape(entry["shape"])
         for index, entry in _entries(item).items()
     }
 
@@ -49,7 +49,7 @@ def _entries(item: Pass) -> dict[int, dict[str, Any]]:
     return tensors
 
 
-def _values(data: bytes, dtype: str) -> NDArray[Any]:
+def decoded_values(data: bytes, dtype: str) -> NDArray[Any]:
     if dtype in _PLAIN:
         return np.frombuffer(data, _PLAIN[dtype])
     if dtype == "BF16":

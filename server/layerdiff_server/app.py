@@ -9,7 +9,7 @@ from fastapi_offline import FastAPIOffline
 
 from layerdiff_core import __version__
 from layerdiff_server import dashboard
-from layerdiff_server.api import admin, comparisons, ingest, probes, projects, results, runs
+from layerdiff_server.api import admin, audits, comparisons, ingest, probes, projects, results, runs
 from layerdiff_server.api.routing import PROBLEMS
 from layerdiff_server.jobs.comparer import WAITING_REQUESTS
 from layerdiff_server.services import Services
@@ -36,7 +36,7 @@ def create_app(services: Services, admin_token: str, prefix: str = "") -> FastAP
     app.state.services = services
     app.state.gate = Gate(services.store, admin_token)
     app.state.ingest_budgets = ingest.IngestBudgets()
-    for part in (ingest, runs, results, comparisons, projects, admin, probes, dashboard):
+    for part in (ingest, runs, results, comparisons, audits, projects, admin, probes, dashboard):
         app.include_router(part.router, responses=PROBLEMS)
     handle_errors(app)
     # The last one added sees a request first.

@@ -6,6 +6,7 @@ import secrets
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from pathlib import Path
 
 import httpx
 from starlette.types import ASGIApp, Message
@@ -15,9 +16,10 @@ from layerdiff_server.services import Services
 from layerdiff_server.store.store import Store
 
 
-def local_client(store: Store | None = None) -> httpx.Client:
+def local_client(store: Store | None = None, directory: Path | None = None) -> httpx.Client:
     """Whoever can open the store's files is its admin. Closing the client closes the store."""
-    services = Services(store or Store.from_environment(), on_demand=True)
+    store = store or (Store.open(directory) if directory else Store.from_environment())
+    services = Services(store, on_demand=True)
     token = secrets.token_urlsafe(32)
     return httpx.Client(
         transport=AppTransport(create_app(services, token), services.close),

@@ -31,6 +31,12 @@ class Metrics:
             "Jobs waiting or running in the store.",
             registry=registry,
         )
+        self.findings = Gauge(
+            "layerdiff_audit_findings", "Findings of audits in the store.", registry=registry
+        )
+        self.replayed = Counter(
+            "layerdiff_audit_tokens", "Tokens checked against a reference.", registry=registry
+        )
         self._frames = Counter(
             "layerdiff_frames", "Frames acknowledged.", ["outcome"], registry=registry
         )

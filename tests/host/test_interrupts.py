@@ -58,9 +58,11 @@ def test_an_exception_at_any_line_reaches_the_host_and_recording_goes_on(record,
             line = draw.choice(
                 [draw.randint(1, 300), draw.randint(1, lines), lines - draw.randrange(300)]
             )
-            with pytest.raises(type(error)) as caught:
-                run_raising(step, line, error)
-            assert caught.value is error
+            try:
+                # Some passes are shorter, since weights are not looked at before each.
+                assert run_raising(step, line, error) < line
+            except type(error) as caught:
+                assert caught is error
             assert (thread.tape, thread.busy) == (None, False)
             assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
         dumper.flush()

@@ -85,7 +85,7 @@ def save_reproducer(
     """Returns the new folder, inside `folder`."""
     outputs = [name for name in expected if name.startswith("output")]
     name = product if product in outputs else next(iter(expected))
-    source = _Source()
+    source = Source()
     source.tensors["expected"] = expected[name].detach().cpu().contiguous().clone()
     fallback = 0
     if isinstance(call, OperatorCall):
@@ -114,7 +114,7 @@ def save_reproducer(
     return made
 
 
-class _Source:
+class Source:
     """Arguments as Python source. Only exact built-in types are written, by `repr`."""
 
     def __init__(self) -> None:
@@ -123,7 +123,7 @@ class _Source:
 
     def of(self, value: Any) -> str:
         if isinstance(value, Tensor):
-            key = f"input{len(self.tensors) - 1}"
+            key = f"input{sum(name.startswith('input') for name in self.tensors)}"
             self.tensors[key] = storage_span(value).cpu().clone()
             return f"tensor{key, list(value.shape), list(value.stride()), str(value.device)}"
         if isinstance(value, list):

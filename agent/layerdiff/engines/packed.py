@@ -132,6 +132,8 @@ class PackedFeed(Feed):
             positions if positions.numel() == rows else None,
             boundaries,
         ]
+        if spans and not is_encoder and ids.numel() >= rows:
+            self.ids, self.sequences = self._tensors[0], len(spans)
         self._copies: list[HostCopy | None] = []
         if not late:
             self.finish(None)
@@ -151,7 +153,7 @@ class PackedFeed(Feed):
     def resolve(self) -> Tokens:
         if self.is_idle:
             return self.guess()
-        ids, positions, boundaries = (copy and copy.numpy().reshape(-1) for copy in self._copies)
+        ids, positions, boundaries = (c.numpy().reshape(-1) if c else None for c in self._copies)
         assert ids is not None
         spans = self._spans or _spans_by_position(positions)
         if boundaries is not None:

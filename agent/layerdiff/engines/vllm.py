@@ -174,7 +174,7 @@ class VllmAdapter(Adapter):
 
         def spans() -> list[Span]:
             lengths = (
-                map(step.scheduled.get, names)
+                [step.scheduled[name] for name in names]
                 if batch is None
                 else batch.num_scheduled_tokens.tolist()
             )

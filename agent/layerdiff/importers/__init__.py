@@ -1,4 +1,4 @@
-"""Reads the dumps of SGLang and msprobe as runs. docs/importing.md describes the formats.
+"""Reads dumps and files of arrays as runs. docs/importing.md describes the formats.
 
 A dump goes: a format's reader → `dump` → `token_names` and `axes` → `passes` → `frames`.
 """
@@ -10,6 +10,7 @@ from os import PathLike
 from pathlib import Path
 
 from layerdiff.importers import msprobe, sglang
+from layerdiff.importers.array_files import SUFFIXES, array_frames
 from layerdiff.importers.dump import DumpError, Step
 from layerdiff.importers.frames import rank_frames
 from layerdiff.importers.passes import WholeBudget
@@ -31,6 +32,22 @@ def import_frames(
     A damaged file raises `DumpError` when its turn comes, so store nothing before the end.
     """
     folder = Path(path).expanduser().absolute()
+    frames = array_frames(folder, run) if is_array_file(folder) else _frames(folder, run, progress)
+    privacy = Privacy.from_environment()
+    for frame in frames:
+        if privacy:
+            frame.passes = [privacy.hide(item) for item in frame.passes]
+            frame.events = privacy.hide_events(frame.events)
+        yield frame
+
+
+def is_array_file(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and path.is_file()
+
+
+def _frames(
+    folder: Path, run: RunInfo, progress: Callable[[float], None] | None
+) -> Iterator[Frame]:
     steps = _detect(folder)
     ranks = sorted({step.rank for step in steps})
     if ranks[-1] >= _RANK_LIMIT:
@@ -41,7 +58,6 @@ def import_frames(
         if progress:
             progress((before + done) / len(steps))
 
-    privacy = Privacy.from_environment()
     done, has_passes = 0, False
     for rank in ranks:
         own = [step for step in steps if step.rank == rank]
@@ -50,9 +66,6 @@ def import_frames(
         try:
             for frame in rank_frames(run, stream, own, budget, partial(report, done)):
                 has_passes |= bool(frame.passes)
-                if privacy:
-                    frame.passes = [privacy.hide(item) for item in frame.passes]
-                    frame.events = privacy.hide_events(frame.events)
                 yield frame
         except ModuleNotFoundError as error:
             if error.name != "torch":

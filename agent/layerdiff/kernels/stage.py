@@ -22,7 +22,7 @@ RESULT_ROWS = 1 << 16
 ALIGNMENT = 16
 # One summary for each row of a staged tensor, or of some of its columns.
 SPAN = np.dtype([(name, "<i8") for name in ("start", "stride", "width", "rows", "first")])
-_SPAN_WORDS, _COPY_WORDS = len(SPAN), COPY.itemsize // 8
+_SPAN_WORDS, _COPY_WORDS = SPAN.itemsize // 8, COPY.itemsize // 8
 _MOST_SPANS = 4 * TABLE_LINES
 _SCRATCH_BYTES = 8 << 20
 

@@ -1,9 +1,9 @@
 """`layerdiff replay RUN`."""
 
 import argparse
-import os
 import shlex
 import uuid
+from typing import Any
 
 from layerdiff.replay.recording import Recording, ReplayError, read_recording
 from layerdiff_client.cli.common import add_project, emit, open_client
@@ -11,22 +11,33 @@ from layerdiff_client.cli.progress import ProgressBar
 from layerdiff_core import limits
 from layerdiff_core.notices import notify
 from layerdiff_core.replay_plan import Script, plan_replay
+from layerdiff_core.tags import ASIDE_TAG, NOISE_TAG
 
 SUFFIX = "-replay"
+_NOISE = "-noise"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="the name or id of the run to replay")
     parser.add_argument("--name", help=f"the new run's name (default: RUN{SUFFIX})")
     parser.add_argument("--model", help="a checkpoint or folder (default: the one that RUN served)")
+    add_reference_flags(parser)
+    parser.add_argument(
+        "--calibrate",
+        action="store_true",
+        help="replay again in the dtype that RUN served, as the new run's noise run",
+    )
+    parser.add_argument("--limit", type=_positive, metavar="N", help="the first N sequences only")
+    add_project(parser)
+
+
+def add_reference_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", default="float32", choices=["float32", "float64", "bfloat16", "float16"]
     )
     parser.add_argument("--device", default="cpu", help="default: cpu")
     parser.add_argument("--attention", help="Hugging Face's attn_implementation, such as eager")
-    parser.add_argument("--limit", type=_positive, metavar="N", help="the first N sequences only")
     parser.add_argument("--root", metavar="CLASS", help="which model, if RUN recorded several")
-    add_project(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -51,12 +62,15 @@ def run(args: argparse.Namespace) -> int:
         )
 
     scripts = plan.scripts[: args.limit]
-    # Left in the shell by the launch that is being replayed, these would thin or merge the replay.
-    os.environ.pop("LAYERDIFF_STEPS", None)
-    os.environ.update(
-        LAYERDIFF_RUN=name, LAYERDIFF_PROJECT=original.project, LAYERDIFF_LAUNCH_ID=uuid.uuid4().hex
-    )
-    _record(args, recording, scripts)
+    source = args.model or recording.source
+    variables = {"LAYERDIFF_RUN": name, "LAYERDIFF_PROJECT": original.project}
+    made = _record(load(source, recording, args, args.dtype, args.attention), scripts, variables)
+    if args.calibrate:
+        # Another attention kernel, so that the two replays differ as two engines would.
+        other = "sdpa" if args.attention == "eager" else "eager"
+        control = load(source, recording, args, recording.dtype or args.dtype, other)
+        variables["LAYERDIFF_RUN"] = name[: limits.NAME_LENGTH - len(_NOISE)] + _NOISE
+        _record(control, scripts, variables | {"LAYERDIFF_TAGS": f"{ASIDE_TAG},{NOISE_TAG}{made}"})
     tokens = sum(script.tokens for script in scripts)
     emit(f'Replayed {tokens} tokens of {len(scripts)} sequences as "{name}". Next:')
     project = ["--project", args.project] if args.project else []
@@ -64,33 +78,31 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _record(args: argparse.Namespace, recording: Recording, scripts: list[Script]) -> None:
+def load(
+    source: str, recording: Recording, args: argparse.Namespace, dtype: str, attention: str | None
+) -> Any:
     try:
-        from layerdiff.replay.reference import Feeder, check_vocabulary, load_reference
+        from layerdiff.replay.reference import load_reference
     except ModuleNotFoundError as error:
         raise ReplayError(
             f"Replay needs {error.name}. Install it with: pip install torch transformers"
         ) from error
-    from layerdiff import dumper
+    return load_reference(source, recording.root, dtype, args.device, attention)
 
-    source = args.model or recording.source
-    model = load_reference(source, recording.root, args.dtype, args.device, args.attention)
+
+def _record(model: Any, scripts: list[Script], variables: dict[str, str]) -> str:
+    """Return the new run's id."""
+    from layerdiff.capture.state import launch
+    from layerdiff.private_run import private_run
+    from layerdiff.replay.reference import check_vocabulary, feed_scripts
+
     check_vocabulary(model, scripts)
-    dumper.attach(model)
-    total, done = sum(script.tokens for script in scripts), 0
-    with ProgressBar("Replaying", transient=True) as progress:
-        for script in scripts:
-            feeder = Feeder(model, script.causal)
-            if script.prefix:  # an earlier script has recorded these rows
-                dumper.override_enable(False)
-                feeder.feed(script.prefix)
-                dumper.override_enable(None)
-            for step in script.steps:
-                feeder.feed(step)
-                done += len(step)
-                progress(done / total)
-            dumper.flush()  # a replay can wait for the writer, where a server would drop passes
-    dumper.detach()
+    # Left in the shell by the launch that is being replayed, these would thin or merge the replay.
+    cleared: dict[str, str | None] = {"LAYERDIFF_STEPS": None, "LAYERDIFF_SAMPLE": None}
+    own = cleared | variables | {"LAYERDIFF_LAUNCH_ID": uuid.uuid4().hex}
+    with private_run(model, own), ProgressBar("Replaying", transient=True) as progress:
+        feed_scripts(model, scripts, progress)
+        return launch.run_info().id
 
 
 def _positive(text: str) -> int:

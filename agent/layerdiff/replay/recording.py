@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from layerdiff_core.errors import LayerdiffError
-from layerdiff_core.events import ModelDescription
+from layerdiff_core.events import Environment, ModelDescription
 from layerdiff_core.frame import Frame
 from layerdiff_core.replay_plan import Chunk, chunks_of
 
@@ -19,6 +19,7 @@ class Recording:
     root: str
     source: str  # the checkpoint, or "" if the run does not name it
     chunks: list[Chunk]
+    dtype: str = ""  # of its weights, or the narrowest float among them
 
 
 def read_recording(run: str, frames: Iterable[Frame], root: str | None) -> Recording:
@@ -26,6 +27,7 @@ def read_recording(run: str, frames: Iterable[Frame], root: str | None) -> Recor
     chunks: dict[str, list[Chunk]] = defaultdict(list)
     sources: dict[str, set[str]] = defaultdict(set)
     seen: set[int] = set()
+    dtypes = ""
     for frame in frames:
         for recorded in frame.passes:
             # A separate call for the logits, or a backward pass, repeats its step's tokens.
@@ -36,6 +38,8 @@ def read_recording(run: str, frames: Iterable[Frame], root: str | None) -> Recor
         for event in frame.events:
             if isinstance(event, ModelDescription) and event.source:
                 sources[event.root].add(event.source)
+            elif isinstance(event, Environment):
+                dtypes += f",{event.values.get('dtype')},{event.values.get('autocast')}"
     with_ids = sorted(name for name, own in chunks.items() if any(c.has_ids for c in own))
     if not with_ids:
         raise ReplayError(
@@ -50,4 +54,5 @@ def read_recording(run: str, frames: Iterable[Frame], root: str | None) -> Recor
             f'Run "{run}" has {problem}. Choose with --root, from: {", ".join(with_ids)}.'
         )
     source = sources[root].pop() if len(sources[root]) == 1 else ""
-    return Recording(root, source, chunks[root])
+    known = (name for name in ("bfloat16", "float16", "float32") if name in dtypes.split(","))
+    return Recording(root, source, chunks[root], next(known, ""))

@@ -1,12 +1,13 @@
 """Loads the Hugging Face model, and feeds it one script at a time."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import transformers
 
+from layerdiff.dumping import dumper
 from layerdiff.replay.recording import ReplayError
 from layerdiff_core.replay_plan import Script
 
@@ -68,3 +69,19 @@ class Feeder:
         else:
             output = self._model(input_ids=tokens, use_cache=True, **{self._key: self._cache})
             self._cache = output[self._key]
+
+
+def feed_scripts(model: Any, scripts: list[Script], progress: Callable[[float], None]) -> None:
+    """The model must be attached."""
+    total, done = sum(script.tokens for script in scripts), 0
+    for script in scripts:
+        feeder = Feeder(model, script.causal)
+        if script.prefix:  # an earlier script has recorded these rows
+            dumper.override_enable(False)
+            feeder.feed(script.prefix)
+            dumper.override_enable(None)
+        for step in script.steps:
+            feeder.feed(step)
+            done += len(step)
+            progress(done / total)
+        dumper.flush()  # a replay can wait for the writer, where a server would drop passes

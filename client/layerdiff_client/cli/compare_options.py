@@ -1,11 +1,15 @@
-"""The flags for limits, classes and the module map, which `compare` and `project` share."""
+"""The flags for limits, classes, the module map and gates, which `compare` and `project` share."""
 
 import argparse
 import math
+from functools import partial
 from pathlib import Path
 from typing import TypeVar, cast, get_args
 
+from pydantic import ValidationError
+
 from layerdiff_client.cli import common
+from layerdiff_core.gates import Gates, flag_of
 from layerdiff_core.lenient_json import read_object
 from layerdiff_core.report import CompareOptions, OperatorClass
 from layerdiff_core.rules import Rules
@@ -38,10 +42,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a JSON object from the candidate's module paths to the baseline's",
     )
+    _add_gates(parser)
+
+
+def _add_gates(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("gates on the output")
+    for name, field in Gates.model_fields.items():
+        parse = common.argument(partial(_gate, name))
+        group.add_argument(flag_of(name), type=parse, metavar="X", help=field.description)
 
 
 def are_given(args: argparse.Namespace) -> bool:
-    return bool(args.limit or args.classes or args.map)
+    return bool(args.limit or args.classes or args.map or _gates(args).limits())
 
 
 def laid_over(options: CompareOptions, args: argparse.Namespace) -> CompareOptions:
@@ -49,6 +61,7 @@ def laid_over(options: CompareOptions, args: argparse.Namespace) -> CompareOptio
         limits=_ending_with(options.limits, dict(args.limit)),
         classes=_ending_with(options.classes, dict(args.classes)),
         module_map={**options.module_map, **(read_map(args.map) if args.map else {})},
+        gates=_gates(args).over(options.gates),
     )
 
 
@@ -79,10 +92,7 @@ def _rule_and_value(text: str, example: str) -> tuple[str, str]:
 
 def _limit(text: str) -> tuple[str, float]:
     rule, value = _rule_and_value(text, "*.mlp=0.05")
-    try:
-        number = float(value.removesuffix("%")) / (100 if value.endswith("%") else 1)
-    except ValueError:
-        number = math.nan
+    number = _number(value)
     if not 0 <= number < math.inf:
         raise SettingError("Write the limit as a relative error, such as 0.05 or 5%.")
     return rule, number
@@ -93,3 +103,21 @@ def _operator_class(text: str) -> tuple[str, OperatorClass]:
     if value.upper() not in get_args(OperatorClass):
         raise SettingError("The class is A, B, C or D.")
     return rule, cast(OperatorClass, value.upper())
+
+
+def _gates(args: argparse.Namespace) -> Gates:
+    return Gates(**{name: getattr(args, name) for name in Gates.model_fields})
+
+
+def _gate(name: str, text: str) -> float:
+    try:
+        return Gates(**{name: _number(clean(text))}).limits()[name]
+    except ValidationError as error:
+        raise SettingError(f"{error.errors()[0]['msg']}, such as 0.01, 99% or 1.05.") from None
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        return math.nan

@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "path",
         type=Path,
         metavar="PATH",
-        help="a dump folder of SGLang or msprobe, or a file from `layerdiff export`",
+        help="a dump folder of SGLang or msprobe, an .npz or safetensors file, or an exported run",
     )
     parser.add_argument(
         "--run", metavar="NAME", help="default: the folder's name, or the exported run's"
@@ -43,8 +43,9 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigurationError(f"There is nothing at {path}. Check the path.")
     notes: dict[str, None] = {}
     with common.open_client(args) as client:
-        if path.is_dir():
-            imported = _import_dump(client, path, args.run or path.resolve().name, notes)
+        if path.is_dir() or path.suffix.lower() in (".npz", ".safetensors"):
+            name = args.run or (path.resolve().name if path.is_dir() else path.stem)
+            imported = _import_dump(client, path, name, notes)
         else:
             imported = _import_archive(client, path, args.run)
     if args.json:

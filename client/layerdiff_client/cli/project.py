@@ -6,9 +6,10 @@ from typing import Any
 from layerdiff_client.cli import common, compare_options
 from layerdiff_client.client import request_body
 from layerdiff_core import api
+from layerdiff_core.gates import flag_of
 from layerdiff_core.report import CompareOptions
 
-_PARTS = {"limits": "limits", "classes": "classes", "map": "module_map"}
+_PARTS = {"limits": "limits", "classes": "classes", "map": "module_map", "gates": "gates"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +52,7 @@ def _rows(current: api.ProjectSettings) -> list[list[str]]:
     return [
         ["noise run", "", f"{noise.name} ({noise.id[:8]})" if noise else "none"],
         *(["limit", rule, f"{limit:g}"] for rule, limit in options.limits.items()),
+        *(["gate", flag_of(gate), f"{limit:g}"] for gate, limit in options.gates.limits().items()),
         *(["class", rule, letter] for rule, letter in options.classes.items()),
         *(
             ["map", path, target if isinstance(target, str) else ", ".join(target)]

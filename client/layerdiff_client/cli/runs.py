@@ -38,7 +38,18 @@ def run(args: argparse.Namespace) -> int:
             filtered = args.search or args.tag
             common.emit_paragraph("No run matches." if filtered else _why_empty(client))
             return 0
-    header = ["name", "id", "started", "state", "model", "tokens", "size", "verdict", "tags"]
+    header = [
+        "name",
+        "id",
+        "started",
+        "state",
+        "model",
+        "tokens",
+        "size",
+        "verdict",
+        "commit",
+        "tags",
+    ]
     common.emit_table(header, [_row(each) for each in runs[:limit]])
     if len(runs) > limit:
         common.emit(f"These are the newest {limit}. Raise --limit for more.")
@@ -55,6 +66,8 @@ def _row(run: api.Run) -> list[str]:
         verdict = f"{verdict} (pending)" if verdict else "pending"
     if run.is_baseline:
         verdict = "baseline"
+    elif run.regresses and not run.failed_checks:
+        verdict = "regression"
     if run.failed_checks:
         verdict = f"{verdict}, failed checks".removeprefix(", ")
     return [
@@ -66,6 +79,7 @@ def _row(run: api.Run) -> list[str]:
         f"{run.tokens:,}",
         format_size(run.bytes),
         verdict or "-",
+        str(run.git or ""),
         ",".join(run.tags),
     ]
 

@@ -3,8 +3,9 @@
 import re
 
 from layerdiff_core import __version__
-from layerdiff_core.render.outline import Block, Command, Item, Table, sections, verdict_words
-from layerdiff_core.report import Report
+from layerdiff_core.render.blocks import Block, Command, Item, Table
+from layerdiff_core.render.outline import sections, verdict_words
+from layerdiff_core.report import Report, RunRef
 from layerdiff_core.typed_text import printable
 
 LAYERS = 20
@@ -20,7 +21,8 @@ def markdown(report: Report, *, layers: int | None = LAYERS) -> str:
         f"## layerdiff: {verdict_words(report)}",
         _escaped(report.summary),
         "\n".join(
-            "- " + _escaped(f"{role}: {run.name} (project {run.project}, id {run.id})")
+            "- "
+            + _escaped(f"{role}: {run.name} (project {run.project}, id {run.id}{_commit(run)})")
             for role, run in runs.items()
             if run
         ),
@@ -43,7 +45,7 @@ def _block(block: Block) -> str:
         rows += [[_escaped(cell) for cell in row] for row in block.rows]
         return "\n".join(f"| {' | '.join(row)} |" for row in rows)
     if isinstance(block, Command):
-        line = printable(block.line)
+        line = "\n".join(map(printable, block.lines))
         fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", line))])
         return f"{fence}\n{line}\n{fence}"
     if isinstance(block, Item):
@@ -55,3 +57,7 @@ def _block(block: Block) -> str:
 def _escaped(words: str) -> str:
     """Text that makes no link, image, tag or mention."""
     return _MARKUP.sub(r"\\\g<0>", printable(words).strip()).translate(_ENTITIES)
+
+
+def _commit(run: RunRef) -> str:
+    return f", commit {run.git}" if run.git else ""

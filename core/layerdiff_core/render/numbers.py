@@ -17,7 +17,7 @@ METRIC_NAMES = {
 
 # A bound understates the distance between the runs, so it overstates their likeness.
 _UPPER_BOUNDS = ("snr_db", "cosine", "topk", "max_abs_upper")
-_SHARES = ("rel_l2", "median_row_rel_l2", "worst_row_rel_l2", "noise_rel_l2")
+_SHARES = ("rel_l2", "own_error", "median_row_rel_l2", "worst_row_rel_l2", "noise_rel_l2")
 
 
 def precision_of(metric: str, precision: Mapping[str, Precision]) -> Precision:
@@ -27,7 +27,9 @@ def precision_of(metric: str, precision: Mapping[str, Precision]) -> Precision:
 
 
 def layer_value(layer: Layer, metric: str) -> str:
-    precision = "exact" if layer.identical else precision_of(metric, layer.precision)
+    precision = (
+        "exact" if layer.identical and metric != "harm" else precision_of(metric, layer.precision)
+    )
     return marked(metric, getattr(layer, metric, None), precision)
 
 

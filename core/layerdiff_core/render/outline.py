@@ -2,38 +2,17 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from pydantic import JsonValue
 
 from layerdiff_core.render import numbers
-from layerdiff_core.render.numbers import counted, layer_value, marked, precision_of
-from layerdiff_core.report import Coverage, Layer, OutputEffect, Report, Split
+from layerdiff_core.render.blocks import Block, Command, Item, Section, Table
+from layerdiff_core.render.effects import effect, gate_words, harm, proof
+from layerdiff_core.render.numbers import counted, layer_value
+from layerdiff_core.report import Coverage, Culprit, Layer, Report, Split
 
 _LISTED = 12  # entries of a long list; the JSON report has them all
 _NAMED = 5  # modules in one sentence
-
-
-class Item(NamedTuple):
-    subject: str  # a name from the user's model, or ""
-    text: str
-
-
-class Table(NamedTuple):
-    header: list[str]
-    rows: list[list[str]]
-
-
-class Command(NamedTuple):
-    line: str
-
-
-Block = str | Item | Table | Command
-
-
-class Section(NamedTuple):
-    title: str
-    blocks: list[Block]
 
 
 def verdict_words(report: Report) -> str:
@@ -45,11 +24,17 @@ def sections(report: Report, layers: int | None) -> list[Section]:
     most = None if layers is None else _LISTED
     every = [
         Section("At fault", _findings(report)),
-        Section("Effect on the output", _output(report.output)),
-        Section("Coverage", list(_coverage(report.coverage, most))),
+        Section("Proof", proof(report)),
+        Section("Harm", harm(report, most)),
+        Section("Gates", [Item("", gate_words(gate)) for gate in report.gates]),
+        Section("Effect on the output", effect(report)),
+        Section("Rounding that varies", _variations(report, most)),
+        Section("Noise floor", [report.floor.description] if report.floor else []),
+        Section("Coverage", list(_coverage(report.coverage, most, report.is_audit))),
         Section("Differences between the runs", _differences(report, most)),
         Section("Health of the candidate", _health(report, most)),
         Section("Layers", _layers(report, layers)),
+        Section("Modules paired by their values", _inferred_map(report)),
         Section("Notes", [Item("", note) for note in report.notes]),
         Section("Next", _next_step(report)),
     ]
@@ -57,36 +42,59 @@ def sections(report: Report, layers: int | None) -> list[Section]:
 
 
 def _findings(report: Report) -> list[Block]:
-    if report.findings:
-        return [Item(_module(each.title), each.explanation) for each in report.findings]
-    return [Item(_module(each.module), each.explanation) for each in report.culprits]
-
-
-def _output(output: OutputEffect | None) -> list[Block]:
-    if output is None:
-        return []
-
-    def value(metric: str) -> str:
-        return marked(metric, getattr(output, metric), precision_of(metric, output.precision))
-
-    # The top entries are stored as they are, so their agreement is counted and not estimated.
-    top1 = marked("top1", output.top1_agreement, output.precision.get("top1_agreement", "exact"))
-    topk = marked("topk", output.topk_overlap, output.precision.get("topk_overlap", "exact"))
+    culprits = {culprit.module: culprit for culprit in report.culprits}
+    listed = [(each.title, each.explanation, each.modules[0]) for each in report.findings]
+    listed = listed or [(each.module, each.explanation, each.module) for each in report.culprits]
     return [
-        f"The top token agrees at {top1} of {counted(output.tokens, 'position')}, and the top-k "
-        f"overlap is {topk}.",
-        f"KL in nats: mean {value('kl_mean')}, max {value('kl_max')}. JS: mean {value('js_mean')}.",
+        Item(_module(title), " ".join([words, *_particulars(culprits.get(first), report)]))
+        for title, words, first in listed
     ]
 
 
-def _coverage(coverage: Coverage, most: int | None) -> Iterator[Block]:
+def _particulars(culprit: Culprit | None, report: Report) -> Iterator[str]:
+    if culprit is None:
+        return
+    if culprit.trigger:
+        yield culprit.trigger
+    if culprit.trigger and not report.is_audit:
+        more = culprit.requests_affected - _NAMED
+        yield f"Requests: {'; '.join(culprit.requests[:_NAMED])}{f'; {more:,} more' * (more > 0)}."
+    if culprit.replicas and report.is_audit:
+        yield f"Served by {', '.join(culprit.replicas[:_NAMED])}."
+    if culprit.reproducer:
+        yield f"Reproducer: {culprit.reproducer}"
+
+
+def _variations(report: Report, most: int | None) -> list[Block]:
+    items = [
+        Item(
+            f"{each.modules[0]}{f' and {len(each.modules) - 1} like it' * (len(each.modules) > 1)}",
+            each.description,
+        )
+        for each in report.variations
+    ]
+    return _capped(items, most)
+
+
+def _inferred_map(report: Report) -> list[Block]:
+    if not report.inferred_map:
+        return []
+    lines = json.dumps(report.inferred_map, indent=1, ensure_ascii=False).splitlines()
+    return ["Save this with --save-map FILE, edit it, and pass it back with --map:", Command(lines)]
+
+
+def _coverage(coverage: Coverage, most: int | None, is_audit: bool) -> Iterator[Block]:
     yield (
         f"Compared {counted(coverage.tokens_compared, 'token')} in "
         f"{counted(coverage.modules_compared, 'module')}."
     )
     for count, noun, fate in (
         (coverage.tokens_baseline_only, "token", "in the baseline only"),
-        (coverage.tokens_candidate_only, "token", "in the candidate only"),
+        (
+            coverage.tokens_candidate_only,
+            "token",
+            "with no copy" if is_audit else "in the candidate only",
+        ),
         (coverage.tokens_thinned, "token", "left out by thinning"),
         (coverage.frames_lost, "frame", "lost"),
     ):
@@ -118,11 +126,14 @@ def _split(split: Split) -> str:
 
 def _differences(report: Report, most: int | None) -> list[Block]:
     blocks: list[Block] = []
-    for kind, label in (("environment", "environment "), ("config", "config "), ("weight", "")):
+    for kind in ("environment", "config", "attribute", "weight"):
+        label = "" if kind == "weight" else f"{kind} "
         items = [
             Item(
                 "",
-                f"{label}{each.key}: {_value(each.baseline)} -> {_value(each.candidate)}"
+                f"{label}{each.key}"
+                + f": {_value(each.baseline)} -> {_value(each.candidate)}"
+                * (each.baseline != each.candidate)
                 + (f" ({each.note})" if each.note else ""),
             )
             for each in report.differences
@@ -193,12 +204,14 @@ def _remark(layer: Layer, culprits: set[str]) -> str:
 
 
 def _next_step(report: Report) -> list[Block]:
-    if not report.capture_hint:
-        return []
-    return [
-        "For exact metrics and the tensors themselves, record both runs again with:",
-        Command(report.capture_hint),
-    ]
+    blocks: list[Block] = []
+    if report.capture_hint:
+        words = "For exact metrics and the tensors themselves, record both runs again with:"
+        blocks += [words, Command([report.capture_hint])]
+    if report.isolate_command:
+        words = "For every culprit, its harm and its cause, run this, with each side's variables:"
+        blocks += [words, Command([report.isolate_command])]
+    return blocks
 
 
 def _capped(items: Sequence[Item], most: int | None) -> list[Block]:

@@ -4,7 +4,8 @@ import textwrap
 import unicodedata
 from collections.abc import Iterator, Sequence
 
-from layerdiff_core.render.outline import Block, Command, Item, Table, sections, verdict_words
+from layerdiff_core.render.blocks import Block, Command, Item, Table
+from layerdiff_core.render.outline import sections, verdict_words
 from layerdiff_core.report import Report, RunRef
 from layerdiff_core.typed_text import printable
 
@@ -27,6 +28,8 @@ def text(
 
     verdict = styled(verdict_words(report).upper(), _COLORS[report.verdict])
     heading = f"{verdict}: {_run(report.candidate)} against {_run(report.baseline)}"
+    if report.is_audit:
+        heading = f"{verdict}: audit of {_run(report.candidate)}"
     if report.noise:
         heading += f", with the noise of {_run(report.noise)}"
     lines = [heading, *wrapped(report.summary, width)]
@@ -64,7 +67,7 @@ def _block(block: Block, width: int) -> Iterator[str]:
     if isinstance(block, Table):
         yield from (f"  {line}" for line in table(block.header, block.rows))
     elif isinstance(block, Command):
-        yield f"    {printable(block.line)}"
+        yield from (f"    {printable(line)}" for line in block.lines)
     elif isinstance(block, Item) and block.subject:
         yield f"  {printable(block.subject)}"
         yield from wrapped(block.text, width, " " * 6, " " * 6)
@@ -75,7 +78,8 @@ def _block(block: Block, width: int) -> Iterator[str]:
 
 
 def _run(run: RunRef) -> str:
-    return f'"{printable(run.name)}" ({printable(run.id[:8])})'
+    commit = f", commit {run.git}" if run.git else ""
+    return printable(f'"{run.name}" ({run.id[:8]}{commit})')
 
 
 def _columns(cell: str) -> int:

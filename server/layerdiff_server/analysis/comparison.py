@@ -7,18 +7,22 @@ import numpy as np
 from layerdiff_core.records import TOKEN
 from layerdiff_core.report import CompareOptions, Report
 from layerdiff_server.analysis.align.alignment import Alignment
+from layerdiff_server.analysis.align.copies import Copies
+from layerdiff_server.analysis.align.graph import MatchedTensor
 from layerdiff_server.analysis.align.pairing import TokenPair
 from layerdiff_server.analysis.blame.attribution import Attribution
 from layerdiff_server.analysis.blame.evidence import EvidenceSample, describe_tokens
 from layerdiff_server.analysis.blame.expected import Expected
-from layerdiff_server.analysis.blame.floors import UserLimits
+from layerdiff_server.analysis.blame.noise import FALSE_ALARM_RATE
+from layerdiff_server.analysis.blame.row_log import RowLog
+from layerdiff_server.analysis.blame.variations import Variations
 from layerdiff_server.analysis.health.scan import HealthScan
 from layerdiff_server.analysis.measure.errors import measure
 from layerdiff_server.analysis.measure.logits import measure_divergences, output_of
 from layerdiff_server.analysis.read.run_index import RunIndex
 from layerdiff_server.analysis.read.source import RunSource
 from layerdiff_server.analysis.report.compared import Compared
-from layerdiff_server.analysis.report.reporting import write_report
+from layerdiff_server.analysis.report.reporting import Terms, write_report
 from layerdiff_server.analysis.report.tiling import make_tile
 from layerdiff_server.analysis.report.totals import Totals
 from layerdiff_server.analysis.report.unused_options import with_unused_options
@@ -33,6 +37,7 @@ class _Pipeline:
         self.totals = Totals()
         self._attribution = Attribution()
         self._evidence = EvidenceSample()
+        self._rows, self._variations = RowLog(), Variations()
 
     def compare(self, token_pairs: list[TokenPair]) -> Tile | None:
         ours, theirs = self.alignment.gather(token_pairs)
@@ -45,9 +50,13 @@ class _Pipeline:
         measured = measure(nodes, ours, theirs)
         divergences = measure_divergences(nodes, ours, theirs)
 
+        self._attribution.grafted = self.alignment.grafted
         self._attribution.drop_shifted_positions(measured, tokens, ours, theirs)
         evidence = self._attribution.weigh(self._site_count, described, measured, ours, theirs)
+        self._rows.add(token_pairs, evidence)
         self._evidence.add(evidence)
+        if isinstance(self.alignment, Copies):
+            self._variations.add(token_pairs, measured)
 
         self.totals.add(measured, divergences)
         self.totals.add_tokens(measured, described)
@@ -59,7 +68,9 @@ class _Pipeline:
 
     def result(self) -> Compared:
         evidence = self._evidence.merged(self._site_count)
-        return Compared(self.alignment, evidence, self.totals, self._attribution)
+        return Compared(
+            self.alignment, evidence, self.totals, self._attribution, self._rows, self._variations
+        )
 
     @property
     def _site_count(self) -> int:
@@ -76,11 +87,12 @@ class Comparison:
         noise: RunSource | None = None,
         options: CompareOptions | None = None,
         passed: Sequence[Report] = (),
+        false_alarm_rate: float = FALSE_ALARM_RATE,
     ) -> None:
         """`passed` holds reports of other runs against this baseline, for an automatic floor."""
-        self._passed = passed
+        self._passed, self._false_alarm_rate = passed, false_alarm_rate
+        self.faults: dict[str, MatchedTensor] = {}  # where each culprit of the last report errs
         self._options = options or CompareOptions()
-        self._limits = UserLimits(self._options.limits)
         self._baseline, self._candidate = RunIndex(baseline), RunIndex(candidate)
         self._noise_run = RunIndex(noise) if noise else None
         self._health = HealthScan()
@@ -103,11 +115,12 @@ class Comparison:
         """Whether `advance` can go on from here. If not, make a new comparison."""
         if self._pipeline is None:
             return True
-        if self._baseline.new_keys() or (self._noise_run and self._noise_run.new_keys()):
+        others = [] if self._options.audit else filter(None, (self._baseline, self._noise_run))
+        if any(run.new_keys() for run in others):
             return False
         arrived = self._candidate.new_keys()
-        if not arrived:
-            return True
+        if not arrived or self._options.audit:  # new copies can change a vote
+            return not arrived
         # A token's rows may be spread over ranks or, for bare dumps, over frames.
         spread = any(stream.world_size > 1 for stream in self._candidate.streams.values())
         spread |= len(self._candidate.ranks) > 1 or any(not r.root for r in self._candidate.passes)
@@ -117,18 +130,18 @@ class Comparison:
         return not (spread or late or not self._pipeline.totals.tokens)
 
     def report(self) -> Report:
-        report = write_report(
-            self._started().result(),
-            self._noise,
-            self._health,
-            self._options,
-            self._limits,
-            self._passed,
-        )
+        compared = self._started().result()
+        terms = Terms(self._options, self._noise, self._passed, self._false_alarm_rate)
+        report, blame = write_report(compared, self._health, terms)
+        self.faults = {suspect.call.label: suspect.fault.node for suspect in blame.suspects_found}
         report = with_unused_options(report, self._started().alignment, self._options)
         self._baseline.release()
         self._candidate.release()
         return report
+
+    @property
+    def alignment(self) -> Alignment:
+        return self._started().alignment
 
     def expected(self) -> Expected:
         """Each row's error beside its prediction, for calibrating the model of noise."""
@@ -136,6 +149,8 @@ class Comparison:
         return Expected(compared.alignment.nodes, compared.evidence)
 
     def _started(self) -> _Pipeline:
+        if self._pipeline is None and self._options.audit:
+            self._pipeline = _Pipeline(Copies(self._candidate, self._health.add))
         if self._pipeline is None:
             self._baseline.scan()
             module_map = self._options.module_map

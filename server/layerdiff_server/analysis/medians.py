@@ -15,4 +15,4 @@ def row_medians(matrix: NDArray[np.float32]) -> NDArray[np.float32]:
         return np.full(len(matrix), np.nan, np.float32)
     finite = np.isfinite(matrix)
     ordered = np.sort(np.where(finite, matrix, np.nan), axis=1)
-    return ordered[np.arange(len(matrix)), np.maximum(finite.sum(axis=1) - 1, 0) // 2]
+    return np.asarray(ordered[np.arange(len(matrix)), np.maximum(finite.sum(axis=1) - 1, 0) // 2])

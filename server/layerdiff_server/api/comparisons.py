@@ -22,12 +22,12 @@ router = api_router("comparisons")
 Format = Literal["json", "markdown", "csv", "junit"]
 
 _MEDIA_TYPES = {"markdown": "text/markdown", "csv": "text/csv", "junit": "application/xml"}
-_RENDERED: dict[int | str, dict[str, Any]] = {
+RENDERED: dict[int | str, dict[str, Any]] = {
     200: {"content": {media_type: {} for media_type in _MEDIA_TYPES.values()}}
 }
 
 
-@router.get("/compare", response_model=Report, responses=_RENDERED)
+@router.get("/compare", response_model=Report, responses=RENDERED)
 def compare(
     ctx: Reader,
     candidate: Name,
@@ -42,7 +42,7 @@ def compare(
 ) -> Response:
     """The report, once it has seen every frame that arrived before this request."""
     pairing = ctx.pairing(baseline, candidate, noise, parsed_options(options), window)
-    return _rendered(ctx.comparer.wait(pairing), format)
+    return rendered(ctx.comparer.wait(pairing), format)
 
 
 @router.post("/comparisons", status_code=202)
@@ -58,9 +58,9 @@ def get_comparison(ctx: Reader, job: str) -> ComparisonJob:
     return ctx.comparer.job(job, ctx.identity.project)
 
 
-@router.get("/comparisons/{job}/report", response_model=Report, responses=_RENDERED)
+@router.get("/comparisons/{job}/report", response_model=Report, responses=RENDERED)
 def get_comparison_report(ctx: Reader, job: str, format: Format = "json") -> Response:
-    return _rendered(ctx.comparer.job_result(job, ctx.identity.project), format)
+    return rendered(ctx.comparer.job_result(job, ctx.identity.project), format)
 
 
 @router.get("/regressions")
@@ -72,7 +72,7 @@ def get_regressions(
     until: Annotated[Moment, Query(description="Runs started before then.")] = None,
     module: ModuleRules = None,
 ) -> Regressions:
-    """Runs that regress against the project's baseline, or that failed an in-process check.
+    """Runs that regress against the project's baseline, or that failed an audit or a check.
 
     An empty list is a pass only if `pending` and `inconclusive` are 0, and `passed` is not.
     """
@@ -89,7 +89,7 @@ def get_regressions(
     )
 
 
-def _rendered(result: StoredComparison, format: Format) -> Response:
+def rendered(result: StoredComparison, format: Format) -> Response:
     if format == "json":
         return Response(result.report_json(), media_type="application/json")
     text = getattr(render, format)(result.report())

@@ -4,6 +4,7 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from layerdiff_server.store import queue
+from layerdiff_server.store.findings import finding_count
 from layerdiff_server.web.dependencies import ServerReader
 
 router = APIRouter(tags=["probes"])
@@ -31,4 +32,5 @@ def prometheus_metrics(ctx: ServerReader) -> Response:
     """This process's figures, for Prometheus."""
     metrics = ctx.services.metrics
     metrics.queued.set(queue.queued_count(ctx.store))
+    metrics.findings.set(finding_count(ctx.store))
     return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)

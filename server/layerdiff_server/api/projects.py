@@ -12,7 +12,9 @@ from layerdiff_core.api import (
     Webhook,
 )
 from layerdiff_server.api.routing import api_router
+from layerdiff_server.errors import InvalidError
 from layerdiff_server.store.projects import ProjectRecord, change_project, get_project, run_counts
+from layerdiff_server.store.runs import calibration_of
 from layerdiff_server.web.dependencies import Admin, Paging, Reader, ServerAdmin, checked_options
 
 router = api_router("projects")
@@ -38,7 +40,10 @@ def get_baseline(ctx: Reader) -> Baseline:
 def set_baseline(ctx: Admin, change: BaselineChange) -> Baseline:
     """Pin this very run, not its name, and compare the project's other runs with it."""
     run = ctx.run(change.run)
-    return _baseline(change_project(ctx.store, run.project, baseline=run))
+    changes = {"baseline": run}
+    if calibration := calibration_of(ctx.store, run):
+        changes["noise"] = calibration
+    return _baseline(change_project(ctx.store, run.project, **changes))
 
 
 @router.delete("/baseline", status_code=204)
@@ -58,6 +63,8 @@ def change_settings(ctx: Admin, change: ProjectSettingsChange) -> ProjectSetting
     if "noise" in change.model_fields_set:
         changes["noise"] = ctx.run(change.noise) if change.noise else None
     if "options" in change.model_fields_set:
+        if change.options.audit:
+            raise InvalidError("An audit is no setting of a project. Run `layerdiff audit RUN`.")
         changes["options"] = checked_options(change.options)
     return _settings(change_project(ctx.store, ctx.project, **changes))
 

@@ -58,6 +58,7 @@ def with_earlier(report: Report, earlier: Report | None) -> Report:
     sick = {finding.module for finding in report.health if finding.severity == "error"}
     errors = [f for f in earlier.health if f.severity == "error" and f.module not in sick]
     merged.health = errors + report.health
+    merged.variations = report.variations or earlier.variations
     merged.capture_hint = report.capture_hint or earlier.capture_hint
     return merged
 

@@ -11,10 +11,11 @@ from layerdiff_core.errors import LayerdiffError
 from layerdiff_server.errors import SupersededError, UnavailableError
 from layerdiff_server.jobs import stretches
 from layerdiff_server.jobs.announcer import announce_if_standing
+from layerdiff_server.jobs.audits import note_findings
 from layerdiff_server.jobs.loop import log
 from layerdiff_server.metrics import Metrics
 from layerdiff_server.store import outcomes, queue
-from layerdiff_server.store.listing import describe_run
+from layerdiff_server.store.listing import describe_run, moment
 from layerdiff_server.store.queue import Lease, LeaseLostError
 from layerdiff_server.store.store import Store
 
@@ -79,7 +80,12 @@ class Runner:
             outcomes.save_report(store, connection, lease, progress.tiles, report, pause)
             queue.mark_warm(connection, lease, is_live)
             if report.verdict == "regression":
-                announce_if_standing(store, connection, lease.pairing)
+                announce_if_standing(store, connection, pairing)
+            if pairing.options.audit == "copies":
+                ends = {k: moment(v) for k, v in vars(pairing.window).items() if v is not None}
+                note_findings(
+                    store, connection, pairing.candidate, "copies", report.culprits, **ends
+                )
         self._metrics.comparisons.labels(report.verdict).observe(seconds)
         if is_live:
             with self._lock:

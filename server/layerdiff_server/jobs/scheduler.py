@@ -4,9 +4,10 @@ from collections import defaultdict
 
 from sqlalchemy import select, update
 
+from layerdiff_core.tags import ASIDE_TAG
 from layerdiff_server.jobs.announcer import announce
 from layerdiff_server.store import queue
-from layerdiff_server.store.listing import Standing
+from layerdiff_server.store.listing import Standing, has_tag
 from layerdiff_server.store.projects import read_project
 from layerdiff_server.store.schema import comparisons, projects, runs
 from layerdiff_server.store.store import Store
@@ -36,7 +37,8 @@ def schedule(store: Store, debounce: float = DEBOUNCE_SECONDS) -> bool:
                 pks = {row.pk for row in members}
                 if setup.baseline.pk in pks or (setup.noise and setup.noise.pk in pks):
                     queue.enqueue_all(store, connection, setup)
-                if candidates := list(pks - {setup.baseline.pk}):
+                aside = select(runs.c.pk).where(runs.c.pk.in_(pks), has_tag(ASIDE_TAG))
+                if candidates := list(pks - {setup.baseline.pk, *connection.scalars(aside)}):
                     queue.enqueue(store, connection, setup, candidates, urgent=False)
         seen = runs.c.pk.in_([row.pk for row in rows])
         connection.execute(update(runs).where(seen).values(changed_at=None))

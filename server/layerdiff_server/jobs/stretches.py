@@ -70,6 +70,10 @@ def compare(
             with store.db.write() as connection:
                 lock_run(connection, run)
                 evidence.keep_steps(connection, run.pk, steps)
+        if pairing.options.audit and following is not None and not stretch.start:
+            with store.db.write() as connection:  # later days are held against the first requests
+                lock_run(connection, run)
+                evidence.keep_first(connection, run.pk)
         report = with_earlier(report, progress.earlier)
         named.update(culprit.module for culprit in report.culprits)
         if following is None:
@@ -99,11 +103,13 @@ def _same_basis(lease: Lease) -> bool:
 def _first_stretch(lease: Lease) -> range:
     pairing, row = lease.pairing, lease.row
     length = max(STRETCH_TOKENS, _STRETCH_BASELINES * pairing.baseline.end)
+    start = row.stretch_start if _same_basis(lease) else 0
+    if pairing.options.audit:
+        return range(start, start + STRETCH_TOKENS)
     # A lull in the traffic is no reason to start over, unless someone asks for the whole run.
     in_lull = row.stretch_start and row.due_at != 0 and pairing.candidate.state == "idle"
     if pairing.window or not (pairing.never_ends or in_lull or pairing.candidate.end <= length):
         return EVERY_PLACE
-    start = row.stretch_start if _same_basis(lease) else 0
     return range(start, start + length)
 
 
@@ -119,12 +125,18 @@ def _earlier(store: Store, lease: Lease, stretch: range) -> Report | None:
 
 def _begun(store: Store, pairing: Pairing, stretch: range, earlier: Report | None) -> Progress:
     # Imported here so that commands that compare nothing start sooner.
+    from layerdiff_server.analysis.blame.noise import FALSE_ALARM_RATE
     from layerdiff_server.analysis.comparison import Comparison
 
     baseline = StoredRun(store, pairing.baseline)
     candidate = SelectedRun(store, pairing.candidate, pairing.window, stretch)
     noise = StoredRun(store, pairing.noise) if pairing.noise else None
-    return Progress(Comparison(baseline, candidate, noise, pairing.options), candidate, earlier)
+    # The nth stretch gets 1 / n(n + 1) of the false alarms, so a run of any length has one rate.
+    n = stretch.start // len(stretch) + 1
+    rate = FALSE_ALARM_RATE / (n * (n + 1) if stretch.start else 1)
+    passed = [] if noise or pairing.options.audit else outcomes.passed_before(store, pairing)
+    comparison = Comparison(baseline, candidate, noise, pairing.options, passed, rate)
+    return Progress(comparison, candidate, earlier)
 
 
 def _scoped(store: Store, source: SelectedRun, report: Report) -> Report:

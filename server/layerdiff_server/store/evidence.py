@@ -13,6 +13,19 @@ def keep_place(connection: Connection, run_pk: int, place: int) -> None:
     _keep(connection, run_pk, arrivals.c.place == place)
 
 
+def keep_places(connection: Connection, run_pk: int, places: range) -> None:
+    _keep(connection, run_pk, arrivals.c.place.between(places.start, places.stop - 1))
+
+
+def keep_first(connection: Connection, run_pk: int) -> None:
+    """The first frame that has passes."""
+    with_passes = arrivals.c.run_pk == run_pk, arrivals.c.first_step.is_not(None)
+    if (
+        place := connection.scalar(select(func.min(arrivals.c.place)).where(*with_passes))
+    ) is not None:
+        keep_place(connection, run_pk, place)
+
+
 def keep_steps(connection: Connection, run_pk: int, steps: Iterable[int]) -> None:
     """The frames of every stream that hold these steps. Lock the run first."""
     for step in steps:

@@ -97,6 +97,7 @@ def _locked_run(store: Store, connection: Connection, run: RunInfo) -> Row[Any]:
     query = select(runs).where(runs.c.id == run.id)
     while (found := connection.execute(query.with_for_update(key_share=True)).first()) is None:
         values = run.model_dump(exclude={"tags"}) | dict.fromkeys(_COUNTERS, 0)
+        values["git"] = run.git and run.git.model_dump_json()
         insert = store.db.insert(runs).values(
             values | {"model": "", "updated_at": 0, "spooled": False, "nonfinite": "[]"}
         )

@@ -13,6 +13,7 @@ from sqlalchemy import ColumnElement, Connection, Join, Row, and_, exists, false
 
 from layerdiff_core.api import Page, Run
 from layerdiff_core.report import Verdict
+from layerdiff_core.tags import ASIDE_TAG
 from layerdiff_server.analysis import ANALYSIS_VERSION
 from layerdiff_server.errors import NotFoundError
 from layerdiff_server.store import schema
@@ -39,15 +40,22 @@ class Standing:
         return runs.c.pk == (self.setup.baseline.pk if self.setup else 0)
 
     @property
+    def is_exempt(self) -> ColumnElement[bool]:
+        """From being judged against the baseline."""
+        return or_(self.is_baseline, has_tag(ASIDE_TAG))
+
+    @property
     def regresses(self) -> ColumnElement[bool]:
-        """Against the baseline, or by an in-process check."""
+        """Against the baseline, by an audit, or by an in-process check."""
         verdict = func.coalesce(comparisons.c.verdict, "")
-        return or_(runs.c.failed_checks > 0, and_(verdict == "regression", ~self.is_baseline))
+        audited = runs.c.pk.in_(select(schema.audit_findings.c.run_pk))
+        compared = and_(verdict == "regression", ~self.is_exempt)
+        return or_(runs.c.failed_checks > 0, audited, compared)
 
     def has(self, verdict: Verdict) -> ColumnElement[bool]:
         if verdict == "regression":
             return self.regresses
-        return and_(comparisons.c.verdict == verdict, ~self.is_baseline, ~self.regresses)
+        return and_(comparisons.c.verdict == verdict, ~self.is_exempt, ~self.regresses)
 
     @property
     def pending(self) -> ColumnElement[bool]:
@@ -60,7 +68,7 @@ class Standing:
             comparisons.c.candidate_frames < runs.c.frames,
             comparisons.c.setup_frames < self.setup.frames,
         )
-        return and_(~self.is_baseline, stale)
+        return and_(~self.is_exempt, stale)
 
 
 def list_runs(
@@ -128,6 +136,8 @@ def _mentions(text: str) -> ColumnElement[bool]:
     return or_(
         runs.c.name.regexp_match(pattern),
         runs.c.model.regexp_match(pattern),
+        runs.c.git.regexp_match(f'"branch":"[^"]*{pattern}'),
+        runs.c.git.regexp_match(f'"commit":"{pattern}') if len(text) >= 7 else false(),
         runs.c.id.startswith(text, autoescape=True) if len(text) >= 8 else false(),
         runs.c.pk.in_(tagged),
     )
@@ -173,8 +183,10 @@ def _run(row: Row[Any], tags: list[str]) -> Run:
             "started_at": moment(row.started_at),
             "updated_at": moment(row.updated_at),
             "state": RunRecord.of(row).state,
+            "git": RunRecord.of(row).git_state,
             "trimmed": row.trimmed > 0,
             "nonfinite": json.loads(row.nonfinite or "[]"),
-            "verdict": None if row.is_baseline else row.verdict,
+            "is_aside": ASIDE_TAG in tags,
+            "verdict": None if row.is_baseline or ASIDE_TAG in tags else row.verdict,
         }
     )

@@ -22,9 +22,11 @@ from layerdiff_server.analysis.tile import COLUMN, METRICS, Tile
 from layerdiff_server.errors import NotFoundError, SupersededError
 from layerdiff_server.store import queue
 from layerdiff_server.store.database import storable
-from layerdiff_server.store.queue import Lease
-from layerdiff_server.store.schema import comparisons, culprits, reports, tiles
+from layerdiff_server.store.queue import Lease, Pairing
+from layerdiff_server.store.schema import comparisons, culprits, reports, runs, tiles
 from layerdiff_server.store.store import Store
+
+_PASSED_RUNS = 5
 
 
 class Headline(ReportModel):
@@ -97,6 +99,22 @@ class StoredComparison:
             if (data := connection.scalar(query)) is None:
                 raise SupersededError("The comparison has just been redone. Try again.")
         return bytes(data)
+
+
+def passed_before(store: Store, pairing: Pairing) -> list[Report]:
+    """Of the latest runs that began before the candidate, and passed under the same setup."""
+    query = (
+        select(reports.c.report)
+        .join(comparisons)
+        .join(runs, runs.c.pk == comparisons.c.candidate_pk)
+        .where(comparisons.c.setup == pairing.key, comparisons.c.verdict == "within_noise")
+        .where(comparisons.c.analysis_version == ANALYSIS_VERSION)
+        .where(runs.c.started_at < pairing.candidate.started_at)
+        .order_by(runs.c.started_at.desc())
+    )
+    with store.db.read() as connection:
+        found = connection.scalars(query.limit(_PASSED_RUNS)).all()
+    return [Report.model_validate_json(zlib.decompress(data)) for data in found]
 
 
 def culprit_modules(store: Store, comparison_pk: int) -> set[str]:

@@ -30,6 +30,8 @@ class Setup:
 
     @property
     def frames(self) -> int:
+        if self.options.audit:  # its baseline is its candidate
+            return 0
         return self.baseline.frames + (self.noise.frames if self.noise else 0)
 
 

@@ -50,7 +50,8 @@ class Pairing(Setup):
     @property
     def never_ends(self) -> bool:
         """Whether the candidate is compared a stretch at a time, however it is asked for."""
-        return not self.window and (self.candidate.state == "live" or self.candidate.trimmed > 0)
+        is_open = self.candidate.state == "live" or self.candidate.trimmed > 0
+        return bool(self.options.audit) or (is_open and not self.window)
 
     def is_satisfied_by(self, row: Row[Any]) -> bool:
         """Whether the stored outcome is what a caller who asks for this pairing gets."""

@@ -1,17 +1,25 @@
-"""The runs that regress against their project's baseline, or that failed an in-process check."""
+"""The runs that regress against their project's baseline, or failed an audit or a check."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, and_, case, func, or_, select
+from sqlalchemy import ColumnElement, Connection, Row, Text, and_, case, func, or_, select
 
-from layerdiff_core.api import FailedCheck, Regression, Regressions
+from layerdiff_core.api import AuditFinding, FailedCheck, Regression, Regressions
 from layerdiff_core.rules import Rules
+from layerdiff_server.store.findings import findings_of
 from layerdiff_server.store.listing import Standing, has_tag, moment, tags_by_run
 from layerdiff_server.store.outcomes import Headline
 from layerdiff_server.store.projects import read_project
 from layerdiff_server.store.runs import NEWEST_FIRST
-from layerdiff_server.store.schema import comparisons, culprits, failed_checks, reports, runs
+from layerdiff_server.store.schema import (
+    audit_findings,
+    comparisons,
+    culprits,
+    failed_checks,
+    reports,
+    runs,
+)
 from layerdiff_server.store.store import Store
 from layerdiff_server.store.window import ALWAYS, Window
 
@@ -59,7 +67,7 @@ def _counts(
     where: Sequence[ColumnElement[bool]],
     listed: ColumnElement[bool],
 ) -> dict[str, int]:
-    settled = and_(~standing.is_baseline, ~standing.pending, ~standing.regresses)
+    settled = and_(~standing.is_exempt, ~standing.pending, ~standing.regresses)
     passed = func.coalesce(comparisons.c.verdict, "").in_(["identical", "within_noise"])
     conditions = {
         "total": listed,
@@ -88,7 +96,16 @@ def _blames(
         store.db.among(pair, pairs),
         store.db.among(failed_checks.c.module, names),
     )
+    found = select(audit_findings.c.run_pk, audit_findings.c.finding)
+    audited = [
+        str(pk)
+        for pk, text in connection.execute(found.where(audit_findings.c.run_pk.in_(of_project)))
+        if rules.matches(
+            (culprit := AuditFinding.model_validate_json(text).culprit).module, culprit.cls
+        )
+    ]
     return or_(
+        store.db.among(runs.c.pk.cast(Text), audited),
         comparisons.c.pk.in_(select(culprits.c.comparison_pk).where(is_blamed)),
         runs.c.pk.in_(select(failed_checks.c.run_pk).where(has_failed)),
     )
@@ -106,6 +123,14 @@ def _items(connection: Connection, rows: Sequence[Row[Any]]) -> list[Regression]
     for row in rows:
         headline = headlines.get(row.comparison_pk, Headline(summary="", culprits=[]))
         checks = f" Calls that failed an in-process check: {row.failed_checks}."
+        found = findings_of(connection, row.pk)
+        named = {culprit.module for culprit in headline.culprits}
+        audited = {f.culprit.module: f.culprit for f in found if f.culprit.module not in named}
+        if found:
+            modules = ", ".join(
+                dict.fromkeys(f.culprit.module or "the root" for f in found[::-1][:3])
+            )
+            headline.summary += f" An audit found a fault in {modules}."
         items.append(
             Regression(
                 run=row.name,
@@ -114,7 +139,8 @@ def _items(connection: Connection, rows: Sequence[Row[Any]]) -> list[Regression]
                 tags=tags[row.pk],
                 started_at=moment(row.started_at),
                 summary=(headline.summary + (checks if row.failed_checks else "")).strip(),
-                culprits=headline.culprits,
+                culprits=[*headline.culprits, *audited.values()],
+                audit_findings=found,
                 failed_checks=_failures(connection, row.pk) if row.failed_checks else [],
                 pending=row.pending,
             )

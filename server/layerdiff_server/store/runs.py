@@ -12,8 +12,10 @@ from sqlalchemy import ColumnElement, Connection, Row, delete, exc, literal, sel
 from layerdiff_core import spool
 from layerdiff_core.api import Control, ControlChange
 from layerdiff_core.frame import RunInfo
+from layerdiff_core.git_state import GitState
 from layerdiff_core.notices import closest
 from layerdiff_core.report import RunRef
+from layerdiff_core.tags import NOISE_TAG
 from layerdiff_server.errors import ConflictError, NotFoundError
 from layerdiff_server.store.schema import frames, loose_objects, runs, tags
 from layerdiff_server.store.store import Store
@@ -41,6 +43,7 @@ class RunRecord:
     streams: int
     goodbyes: int
     trimmed: int
+    git: str | None
 
     @classmethod
     def of(cls, row: Row[Any]) -> "RunRecord":
@@ -58,12 +61,16 @@ class RunRecord:
         return self.tokens + self.frames
 
     @property
+    def git_state(self) -> GitState | None:
+        return GitState.model_validate_json(self.git) if self.git else None
+
+    @property
     def ref(self) -> RunRef:
-        return RunRef(id=self.id, name=self.name, project=self.project)
+        return RunRef(id=self.id, name=self.name, project=self.project, git=self.git_state)
 
     @property
     def info(self) -> RunInfo:
-        return RunInfo.model_validate(vars(self))
+        return RunInfo.model_validate(vars(self) | {"git": self.git_state})
 
 
 _RECORDS = select(*(runs.c[name] for name in RunRecord.__dataclass_fields__))
@@ -98,6 +105,14 @@ def find_run(store: Store, project: str, text: str, *, any_project: bool = False
 def run_by_id(store: Store, run_id: str) -> RunRecord | None:
     with store.db.read() as connection:
         return next(iter(_newest(connection, 1, runs.c.id == run_id)), None)
+
+
+def calibration_of(store: Store, baseline: RunRecord) -> RunRecord | None:
+    """The noise run that `replay --calibrate` made beside this baseline."""
+    tagged = select(tags.c.run_pk).where(tags.c.tag == NOISE_TAG + baseline.id)
+    with store.db.read() as connection:
+        found = _newest(connection, 1, runs.c.pk.in_(tagged), runs.c.project == baseline.project)
+    return next(iter(found), None)
 
 
 def run_by_pk(connection: Connection, pk: int) -> RunRecord:

@@ -61,6 +61,7 @@ runs = Table(
     _counter("trimmed"),  # rises whenever retention removes some of its frames
     _counter("polled_at", Double),  # when an agent last asked for the control, to the minute
     Column("nonfinite", Text),  # JSON: modules that made NaN or Inf; null until it is known
+    Column("git", Text),  # `GitState` as JSON
     UniqueConstraint("id", name="runs_id"),
     Index("runs_by_name", "project", "name", "started_at"),
     Index("runs_by_start", "project", "started_at", "pk"),
@@ -129,6 +130,26 @@ failed_checks = Table(
     _required("module", Text),
     _required("op", Text),
     _required("message", Text),
+)
+
+audit_findings = Table(
+    "audit_findings",
+    metadata,
+    _owner("run_pk", "runs", key=True),
+    _required("digest", Text, key=True),  # of its source and its module's role
+    _required("found_at", Double),
+    _required("finding", Text),  # `AuditFinding` as JSON
+)
+
+# The parts of a run that `audit --reference --follow` has taken on in the last day.
+audit_slices = Table(
+    "audit_slices",
+    metadata,
+    _owner("run_pk", "runs", key=True),
+    _required("start", BigInteger, key=True),  # places, as in `arrivals`
+    _required("stop", BigInteger),
+    _required("claimed_at", Double),
+    Column("lease_until", Double),  # null once it is done
 )
 
 # A row exists only once something has been set.

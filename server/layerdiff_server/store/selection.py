@@ -14,7 +14,7 @@ from layerdiff_server.store.store import Store
 from layerdiff_server.store.window import ALWAYS, Window
 
 # The kinds of event that hold for all of a stream's later passes.
-DESCRIPTION = frozenset({"environment", "model", "unseen"})
+DESCRIPTION = frozenset({"environment", "model", "unseen", "grafting"})
 EVERY_PLACE = range(1 << 62)
 
 _KEYS = select(arrivals.c.stream, arrivals.c.seq)

@@ -21,7 +21,7 @@ class Window:
     def between(cls, since: datetime | None, until: datetime | None) -> "Window":
         """A time with no zone is UTC."""
         start, stop = (
-            time and time.replace(tzinfo=time.tzinfo or timezone.utc).timestamp()
+            time.replace(tzinfo=time.tzinfo or timezone.utc).timestamp() if time else None
             for time in (since, until)
         )
         if start is not None and stop is not None and start > stop:

@@ -21,7 +21,7 @@ from layerdiff_server.services import Services
 from layerdiff_server.store.frames import StoredRun
 from layerdiff_server.store.projects import get_project
 from layerdiff_server.store.queue import Pairing
-from layerdiff_server.store.runs import RunRecord, find_run
+from layerdiff_server.store.runs import RunRecord, calibration_of, find_run
 from layerdiff_server.store.selection import SelectedRun
 from layerdiff_server.store.store import Store
 from layerdiff_server.store.tokens import Identity
@@ -73,6 +73,10 @@ class Context:
         baseline_run = self.run(baseline) if baseline else None
         candidate_run = self.run(candidate)
         project = get_project(self.store, candidate_run.project)
+        if options and options.audit:
+            if noise or (baseline_run and baseline_run.pk != candidate_run.pk):
+                raise InvalidError("An audit is of one run. Name no baseline and no noise run.")
+            return Pairing(candidate_run, None, checked_options(options), candidate_run, window)
         if (baseline_run := baseline_run or project.baseline) is None:
             raise ConflictError(
                 f'Project "{project.name}" has no baseline. Name one here, '
@@ -82,6 +86,10 @@ class Context:
         # The project's noise run measures noise around the project's baseline, and no other.
         if noise is None and (project.baseline or baseline_run).pk == baseline_run.pk:
             noise_run = project.noise
+        if noise is None and not (project.baseline and project.baseline.pk == baseline_run.pk):
+            noise_run = noise_run or calibration_of(self.store, baseline_run)
+        if noise is None and noise_run and not project.noise and noise_run.pk == candidate_run.pk:
+            noise_run = None
         options = project.options if options is None else checked_options(options)
         return Pairing(baseline_run, noise_run, options, candidate_run, window)
 

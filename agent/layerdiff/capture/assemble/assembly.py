@@ -15,6 +15,7 @@ from layerdiff.capture.assemble.unsampled import without_unsampled
 from layerdiff.capture.model.adapter import Continuation, Feed, Grid, Tokens
 from layerdiff.capture.state.weak import ByIdentity
 from layerdiff.capture.trace import whole
+from layerdiff.capture.trace.next_tokens import NextTokens
 from layerdiff.capture.trace.row_choice import NONFINITE_ROWS, RowChoice
 from layerdiff.capture.trace.tape import Chunk
 from layerdiff.capture.trace.tokens import Places, TokenTable
@@ -48,6 +49,7 @@ class PendingPass:
     chunks: list[Chunk] = field(default_factory=list)  # of a stray, which waits to be whole
     copies: dict[int, whole.Copy] = field(default_factory=dict)  # by place in the log
     assembly: "Assembly | None" = None
+    next_tokens: NextTokens | None = None
     began_at: float = field(default_factory=time.time)
 
     def can_join(self, other: "PendingPass") -> bool:
@@ -91,6 +93,8 @@ class Assembly:
             conditions=self._fed.conditions,
             time=pending.began_at,
         )
+        if pending.feed and pending.next_tokens:
+            item.logprobs = pending.next_tokens.resolve(pending.feed, len(tokens))
         stored = {}
         if (total := int(plan.layout.row_starts[-1])) > _PASS_ROWS:
             longest = max(spec.rows for spec in plan.layout.tensors)

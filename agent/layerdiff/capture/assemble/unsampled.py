@@ -14,6 +14,8 @@ def without_unsampled(item: Pass, sampled: NDArray[np.bool_]) -> Pass:
     real = item.tokens["flags"] & TokenFlag.PADDING == 0
     stays = sampled[item.tokens["sequence"]] & real
     item.tokens, item.axes = item.tokens[stays], item.axes[:, stays]
+    if len(item.logprobs):
+        item.logprobs = item.logprobs[stays]
     item.tokens["sequence"] = numbers[item.tokens["sequence"]]
     item.requests = item.requests and tuple(item.requests[n] for n in left)
     if len(item.conditions):

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 from layerdiff.capture.hooks import passes
 from layerdiff.capture.hooks.compiled import guard
 from layerdiff.capture.hooks.recording import Origin, Recording, passes_filter
+from layerdiff.capture.model.adapter import Feed
 from layerdiff.capture.model.models import is_chosen
 from layerdiff.capture.model.module_info import Kind, named_info
 from layerdiff.capture.state import context as contexts
@@ -16,6 +18,8 @@ from layerdiff.capture.state.threads import clock, thread
 from layerdiff.capture.stream import writer
 from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.notices import warn_once
+
+given_feed: ContextVar[Feed | None] = ContextVar("layerdiff_tokens", default=None)
 
 
 @dataclass(slots=True)
@@ -57,7 +61,7 @@ def open_call(
     if tape is None and guard.can_record():
         step = clock.use() if origin is None else origin.step
         if control.records(step) and (origin is None or origin.model.is_alive):
-            recording = Recording(origin or step, stray=True)
+            recording = Recording(origin or step, stray=True, feed=given_feed.get())
             tape = recording.tape
     if not tape:
         yield call

@@ -13,7 +13,6 @@ from layerdiff.capture.model.module_info import ModuleInfo
 from layerdiff.capture.state import control
 from layerdiff.capture.stream import writer
 from layerdiff.capture.trace.row_choice import NONFINITE_ROWS
-from layerdiff.capture.trace.tape import items_of
 from layerdiff.capture.trace.tokens import TokenTable
 from layerdiff.capture.trace.views import TOKENS, Axis
 from layerdiff.kernels.tensors import isolated, plain
@@ -28,14 +27,6 @@ def leaves_rows_unread(origin: Origin) -> bool:
     """On a CPU, the tape itself looks at the thinned rows of sampled requests."""
     thinned = origin.choice is not None and origin.choice.is_thinned and HostCopy.saw_device
     return thinned or control.current().sample < 1
-
-
-def main_output(output: object) -> Tensor | None:
-    found = [output] if isinstance(output, Tensor) else [item for _, item in items_of(output)]
-    for item in found:
-        if isinstance(item, Tensor) and item.ndim > 1 and item.numel():
-            return item if item.is_floating_point() and item.element_size() > 1 else None
-    return None
 
 
 @isolated

@@ -21,7 +21,7 @@ from layerdiff.capture.state.threads import clock, thread
 from layerdiff.capture.stream import writer
 from layerdiff.capture.stream.unseen import report_scripted
 from layerdiff.capture.trace.graph_tape import GraphTape
-from layerdiff.capture.trace.tape import Tape
+from layerdiff.capture.trace.tape import Tape, main_tensor
 from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.notices import warn_once
 
@@ -94,12 +94,16 @@ def end(opened: OpenPass, output: Any, error: BaseException | None = None) -> No
         if opened.captured is not None:
             tape, info = opened.captured
             _end_calls(tape, output)
-            tape.end_pass(info, nan_watch.main_output(output))
+            tape.end_pass(info, main_tensor(output))
         thread.tape, thread.busy, latest.recording = False, True, None
         if opened.feed is not None:
             opened.feed.finish(output)
-        if opened.watched is not None and (main := nan_watch.main_output(output)) is not None:
+        if opened.watched is not None and (main := main_tensor(output)) is not None:
             nan_watch.watch(*opened.watched, nan_watch.peaks_of(main))
+        if opened.recording is not None and error is None:
+            opened.recording.note_output(output)
+        if opened.feed is not None:
+            opened.feed.ids = None
         if opened.recording is not None:
             opened.recording.close(error)
         elif opened.feed is not None:

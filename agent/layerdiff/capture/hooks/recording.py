@@ -10,7 +10,9 @@ from layerdiff.capture.model.module_info import UNRECORDED, ModuleInfo
 from layerdiff.capture.state import context, control
 from layerdiff.capture.state.switches import switches
 from layerdiff.capture.stream import writer
+from layerdiff.capture.trace.boundaries import BoundaryTape
 from layerdiff.capture.trace.native_tape import new_tape
+from layerdiff.capture.trace.next_tokens import read_next_tokens
 from layerdiff.capture.trace.row_choice import FEWEST_TOKENS, RowChoice
 from layerdiff.capture.trace.tape import Chunk, Tape
 from layerdiff.capture.trace.views import TensorViews
@@ -48,17 +50,21 @@ def choose_rows(model: Model, feed: Feed, always: bool = False) -> RowChoice | N
 
 
 class Recording:
-    """With a step in place of an origin, it holds calls made outside any model."""
+    """With a step in place of an origin, it holds calls outside any model, on `feed`'s tokens."""
 
     def __init__(
-        self, origin: Origin | int, continuation: Continuation | None = None, stray: bool = False
+        self,
+        origin: Origin | int,
+        continuation: Continuation | None = None,
+        stray: bool = False,
+        feed: Feed | None = None,
     ) -> None:
         rules = control.current()
         self.writer = writer.current()
         keeper = Keeper(self.writer.allowance, rules.full_on_nan)
         if isinstance(origin, int):
-            views = TensorViews(None)
-            self.pending = PendingPass("", origin, None, switches.salt, rules.context, stray=True)
+            views = TensorViews(feed.grid if feed else None)
+            self.pending = PendingPass("", origin, feed, switches.salt, rules.context, stray=True)
         else:
             views = TensorViews(origin.feed.grid, origin.model.head_sizes)
             values = context.laid_over(rules.context, context.current.get())
@@ -74,8 +80,11 @@ class Recording:
         self.pending.initial_context = rules.context
         self.pending.budget, self.pending.one_in = rules.pass_tokens, rules.one_in
         choice = self.pending.choice = None if isinstance(origin, int) else origin.choice
-        if rules.filter is not None:
-            self.tape: Tape = _FilteredTape(views, keeper, self._hand_over, self.pending.step)
+        self.tape: Tape
+        if BoundaryTape.visitor is not None and not isinstance(origin, int):
+            self.tape = BoundaryTape(views, keeper, self._hand_over, origin.feed)
+        elif rules.filter is not None:
+            self.tape = _FilteredTape(views, keeper, self._hand_over, self.pending.step)
         else:
             self.tape = (new_tape if choice is None else Tape)(views, keeper, self._hand_over)
         if choice is not None:
@@ -85,6 +94,14 @@ class Recording:
         else:
             self.tape.model, self.tape.infos = origin.model, origin.model.infos.by_id
             self.tape.continues = continuation is not None
+
+    def note_output(self, output: object) -> None:
+        """Take the next tokens' log-probabilities from what the pass returned."""
+        pending = self.pending
+        if pending.feed is not None and pending.continuation != Continuation(same_rows=True):
+            is_head = pending.continuation is not None
+            found = read_next_tokens(self.tape.model, pending.feed, output, is_head=is_head)
+            pending.next_tokens = None if is_head else found
 
     def close(self, error: BaseException | None = None) -> None:
         if self.tape.interrupted:

@@ -59,6 +59,9 @@ class Feed(ABC):
     grid: Grid
     is_idle = False  # it is known that none of its requests is sampled
     logits_follow = False  # they come from a call of their own, after the pass
+    # For log-probabilities: how many causal sequences it holds, and until it ends, their ids.
+    sequences = 0
+    ids: torch.Tensor | None = None
     _tokens: Tokens | None = None
 
     def finish(self, output: object) -> None:  # noqa: B027
@@ -92,7 +95,9 @@ class Feed(ABC):
 class CapturedCall(Protocol):
     """A top-level call that was captured in a CUDA graph. Each replay makes a pass of it."""
 
-    is_rehearsal: bool  # its input is an engine's warm-up, so one more replay does no harm
+    @property
+    def is_rehearsal(self) -> bool:
+        """Its input is an engine's warm-up, so one more replay does no harm."""
 
     def feed(self) -> Feed | None:
         """Called before a replay. Only `Feed.finish` may read the graph's tensors."""

@@ -55,7 +55,7 @@ def transformers_method(holder: object, name: str) -> Callable[[], Any] | None:
     """A getter as the transformers library wrote it, known to change nothing. Not an override."""
     function = inspect.getattr_static(type(holder), name, None)
     is_theirs = type(function) is FunctionType and function.__module__.startswith("transformers.")
-    return partial(function, holder) if is_theirs else None  # type: ignore[arg-type]
+    return partial(function, holder) if is_theirs else None
 
 
 def uncompiled(module: Module) -> Module:

@@ -1,5 +1,6 @@
 """The root models of this process, and which of their modules are recorded."""
 
+import inspect
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -159,7 +160,9 @@ class Model:
         self._implied = {
             info.path: replace(info, is_implied=True)
             for module, info in infos.items()
-            if info.recorded and module._modules and type(module).forward is not Module.forward
+            if info.recorded
+            and module._modules
+            and inspect.getattr_static(type(module), "forward") is not Module.forward
         }
         self.recorded_modules = sum(info.recorded for info in infos.values())
         if not self.recorded_modules:

@@ -2,13 +2,13 @@
 
 import inspect
 import math
+import sys
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any, TypeVar, cast
 
 import numpy as np
-import torch
 
 from layerdiff_core.records import ContextValue
 
@@ -86,8 +86,8 @@ def difference(base: Mapping[str, ContextValue], values: Mapping[str, ContextVal
     return tuple((key, values.get(key)) for key in keys if values.get(key) != base.get(key))
 
 
-def _plain(value: object) -> ContextValue:
-    if isinstance(value, torch.Tensor):
+def _plain(value: Any) -> ContextValue:
+    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
         if not value.is_cpu or value.numel() != 1:  # reading it would wait for the device
             return f"tensor{list(value.shape)}"
         value = value.item()

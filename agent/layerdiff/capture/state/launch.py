@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import sys
 import time
 from hashlib import blake2b
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
     from layerdiff_core.frame import RunInfo
 
 _INHERITED = settings.INTERNAL_PREFIX + "LAUNCH"
+_COMMAND = settings.INTERNAL_PREFIX + "COMMAND"
+_SECRET = re.compile(r"(?i)key|secret|passw|auth|credential|token(?!s|i)|://[^/]*@")
+_LONGEST_COMMAND = 1000
 
 
 def join() -> str:
@@ -27,6 +31,7 @@ def join() -> str:
     if inherited_run != run:
         launch = _process_identity(os.getppid() if _is_worker() else os.getpid())
         os.environ[_INHERITED] = f"{run}:{launch}"
+        os.environ[_COMMAND] = _own_command()
     return launch
 
 
@@ -50,6 +55,18 @@ def run_info() -> "RunInfo":
         tags=distinct[: limits.TAGS],
         started_at=time.time(),
     )
+
+
+def command() -> str:
+    """What started the launch, for `layerdiff isolate`. Empty if it cannot be told safely."""
+    return os.environ.get(_COMMAND) or _own_command()
+
+
+def _own_command() -> str:
+    words = sys.orig_argv
+    is_plain = not (_is_worker() or "-c" in words or any(map(_SECRET.search, words[1:])))
+    line = shlex.join(words)
+    return line if is_plain and len(line) <= _LONGEST_COMMAND and line.isprintable() else ""
 
 
 def _is_worker() -> bool:

@@ -26,6 +26,10 @@ class Switches:
         self._override = enabled
         self._detached &= not enabled
 
+    @property
+    def overridden(self) -> bool | None:
+        return self._override
+
     def set_attached(self, attached: bool) -> None:
         self.attached = attached
 

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
+from torch.nn.parameter import is_lazy
 
 import layerdiff_core
 from layerdiff.capture.model.inspection import (
@@ -23,7 +24,10 @@ from layerdiff.capture.model.inspection import (
     uncompiled,
 )
 from layerdiff.capture.model.module_info import storable, uncompiled_path
+from layerdiff.capture.state import launch
 from layerdiff.kernels import UnreadableTensor, fingerprint
+from layerdiff.kernels.quantization import SAMPLED_ROWS, Grid, find_grid
+from layerdiff.kernels.tensors import isolated
 from layerdiff_core.events import Environment, Fingerprint, ModelDescription
 from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.records import ContextValue
@@ -68,6 +72,8 @@ def environment(root: Module | None) -> Environment:
         "platform": f"{platform.system()} {platform.machine()}",
         "torch": str(torch.__version__),
     }
+    if command := launch.command():
+        values["command"] = command
     for name in _PACKAGES:
         if version := attributes_of(sys.modules.get(name)).get("__version__"):
             values[name] = str(version)
@@ -87,6 +93,8 @@ def environment(root: Module | None) -> Environment:
         device = weights[0].device
         values["device"] = torch.cuda.get_device_name(device) if weights[0].is_cuda else device.type
         values["dtype"] = ",".join(sorted({str(w.dtype).removeprefix("torch.") for w in weights}))
+        if quantization := _quantization([w for w in weights if not is_lazy(w) and w.ndim == 2]):
+            values["quantization"] = quantization
         if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
             values["autocast"] = str(torch.get_autocast_dtype(device.type)).removeprefix("torch.")
     if root is not None:
@@ -94,6 +102,27 @@ def environment(root: Module | None) -> Environment:
         if attention := peek(config_of(root), "_attn_implementation_internal"):
             values["attention"] = str(attention)
     return Environment(values=values)
+
+
+def _quantization(matrices: list[Tensor]) -> str:
+    """From a few matrices in the middle of the model. Those on a device are not read."""
+    found = []
+    for weight in matrices[len(matrices) // 2 :][:3]:
+        library = type(weight).__module__.partition(".")[0]
+        if library == "torchao":
+            found.append(f"torchao {type(weight).__name__}")
+        elif weight.element_size() == 1 or not weight.is_floating_point():
+            found.append(str(weight.dtype).removeprefix("torch."))
+        elif type(weight) is Parameter and weight.is_cpu and weight.layout is torch.strided:
+            is_there = weight.untyped_storage().nbytes() >= weight.nbytes
+            if is_there and min(weight.shape) >= SAMPLED_ROWS and (grid := _grid_of(weight)):
+                found.append(f"weights rounded to about {grid}")
+    return next(iter(found), "")
+
+
+@isolated
+def _grid_of(weight: Tensor) -> Grid | None:
+    return find_grid(weight.detach()[:: len(weight) // SAMPLED_ROWS].float().contiguous().numpy())
 
 
 def model_description(root: Module, name: str) -> tuple[ModelDescription, dict[str, Tensor]]:
@@ -118,7 +147,7 @@ def model_description(root: Module, name: str) -> tuple[ModelDescription, dict[s
         *root.named_parameters(remove_duplicate=False),
         *root.named_buffers(remove_duplicate=False),
     )
-    weights = {_path(path): t for path, t in tensors if not torch.nn.parameter.is_lazy(t)}
+    weights = {_path(path): t for path, t in tensors if not is_lazy(t)}
     add_fingerprints(description, {path: t for path, t in weights.items() if t.is_cpu})
     return description, {path: t for path, t in weights.items() if not t.is_cpu}
 

@@ -9,6 +9,7 @@ from urllib.parse import urlencode
 from layerdiff.capture.assemble.assembly import Assembly, PendingPass
 from layerdiff.capture.model import parallel
 from layerdiff.capture.state import control, launch
+from layerdiff.capture.state.git import with_git_state
 from layerdiff.capture.stream import console
 from layerdiff.capture.stream.texts import Texts
 from layerdiff.capture.trace import whole
@@ -47,7 +48,8 @@ class Stream:
         self._strays: PendingPass | None = None
         self._stray_entries = self._stray_rows = 0
         self.rank, self.world_size = parallel.rank_and_world_size()
-        self._announces = self.rank == 0 and self._info.id not in _begun
+        is_quiet = f"{settings.INTERNAL_PREFIX}QUIET" in os.environ
+        self._announces = self.rank == 0 and self._info.id not in _begun and not is_quiet
         _begun.add(self._info.id)
 
     def add_event(self, event: Event) -> None:
@@ -126,7 +128,7 @@ class Stream:
                 host=ascii(socket.gethostname())[1:-1][:255],
                 pid=os.getpid(),
             )
-            self.outbox = Outbox(self._info, stream, control.apply_remote)
+            self.outbox = Outbox(with_git_state(self._info), stream, control.apply_remote)
             if self._announces:
                 notify(_announcement(self._info, self.outbox.server))
         passes, events, self._passes, self._events, self._size = (

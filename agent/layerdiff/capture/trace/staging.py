@@ -140,7 +140,8 @@ class StagingPlan:
         self, narrowed: tuple[TensorView, ...], staging: Staging
     ) -> tuple[tuple[Any, ...], list[Kept]]:
         log: list[Any] = []
-        kept, firsts, targets = [], {}, staging.copies["target"].tolist()
+        firsts: dict[Any, int] = {}
+        kept, targets = [], staging.copies["target"].tolist()
         spans: dict[torch.dtype, list[tuple[int, ...]]] = {}
         for entry in self._entries:
             if type(entry) is not _Slot:

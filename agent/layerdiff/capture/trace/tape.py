@@ -11,7 +11,7 @@ The log holds, in order of time:
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -173,7 +173,7 @@ class Tape:
                 if not isinstance(value, Parameter) or self._returned >= 0:
                     value, sharding = parallel.unwrap(value)
                     self._read_special(slot, value, self.views[value.shape, value.dtype], sharding)
-            elif depth < _DEEPEST and _may_hold_tensors(type(value)):
+            elif depth < _DEEPEST and _may_hold_tensors(cast(Any, type(value))):
                 items = items_of(value)
                 if not self._is_dump() and (pair := codes_and_scale(item for _, item in items)):
                     self._read_scaled(slot or "0", *pair)
@@ -267,3 +267,12 @@ def items_of(value: Any) -> Any:
 
 def _dimensions(value: Any) -> int:
     return value.ndim if isinstance(value, Tensor) else -1
+
+
+def main_tensor(output: object) -> Tensor | None:
+    """A model's main result, if it is rows of floats."""
+    found = [output] if isinstance(output, Tensor) else [item for _, item in items_of(output)]
+    for item in found:
+        if isinstance(item, Tensor) and item.ndim > 1 and item.numel():
+            return item if item.is_floating_point() and item.element_size() > 1 else None
+    return None

@@ -74,6 +74,9 @@ def read_call(
         kept_logits=kept if isinstance(kept, int) and kept < text.length else 0,
     )
     feed = TextFeed(grid, text, traits.causal, prefix)
+    ids = _ids_among(own)
+    if traits.causal and text.ids is not None and type(ids) is Tensor and type(kept) is not Tensor:
+        feed.ids, feed.sequences = ids, text.batch
     feed.caches = lambda: [held_cache(module) if is_held else cache]
     feed.role = "encoder" if not traits.causal else "embedding" * isinstance(module, Embedding)
     others = {k: v for k, v in arguments.items() if v is not cache and not _NO_SAMPLE.search(k)}
@@ -134,10 +137,14 @@ def _is_ids(value: Any) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.dtype in _ID_DTYPES and value.numel() > 0
 
 
+def _ids_among(arguments: Arguments) -> Any:
+    if arguments.get("input_ids") is None and arguments.get("inputs_embeds") is None:
+        return next((value for value in arguments.values() if isinstance(value, Tensor)), None)
+    return arguments.get("input_ids")
+
+
 def _text(arguments: Arguments) -> Text | None:
-    embeds, ids = arguments.get("inputs_embeds"), arguments.get("input_ids")
-    if ids is None and embeds is None:
-        ids = next((value for value in arguments.values() if isinstance(value, Tensor)), None)
+    embeds, ids = arguments.get("inputs_embeds"), _ids_among(arguments)
     if _is_ids(ids) and ids.ndim in (1, 2) and not ids.is_nested:
         text = Text(len(ids) if ids.ndim == 2 else 1, ids.shape[-1], ids=HostCopy(ids))
     elif isinstance(embeds, Tensor) and embeds.ndim == 3 and embeds.numel():

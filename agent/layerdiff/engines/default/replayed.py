@@ -59,7 +59,7 @@ class ReplayFeed(Feed):
 
     def guess(self) -> Tokens:
         before = history.history_of(self._call.cache) if self.grid.length == 1 else None
-        return replace(super().guess(), sampled=before and before.lineage.of(self.grid))
+        return replace(super().guess(), sampled=before.lineage.of(self.grid) if before else None)
 
     def finish(self, output: object) -> None:
         self._feed = self._call.read()

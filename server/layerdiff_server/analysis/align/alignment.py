@@ -3,16 +3,18 @@
 from collections.abc import Callable, Iterator, Mapping
 
 from layerdiff_core.frame import Frame
+from layerdiff_server.analysis.align.causality import is_causal, rename_as_causal
 from layerdiff_server.analysis.align.gather import Gathered, gather
 from layerdiff_server.analysis.align.graph import MatchedTensor, build_graph
 from layerdiff_server.analysis.align.hypotheses import Hypotheses
+from layerdiff_server.analysis.align.inferred_names import infer_names
 from layerdiff_server.analysis.align.matching import Match, match_sites
 from layerdiff_server.analysis.align.module_names import ModuleNames
 from layerdiff_server.analysis.align.occurrences import Conditions, Occurrences
 from layerdiff_server.analysis.align.pairing import TokenPair, pair_occurrences
 from layerdiff_server.analysis.align.views import Side
-from layerdiff_server.analysis.read.run_index import RunIndex
-from layerdiff_server.analysis.read.sites import TensorSite
+from layerdiff_server.analysis.read.run_index import PassRef, RunIndex
+from layerdiff_server.analysis.read.sites import CallInfo, TensorSite
 
 CHUNK_CELLS = 400_000  # sites × token pairs × ranks held at once
 _MOST_TOKEN_PAIRS = 1024
@@ -24,7 +26,8 @@ class Alignment:
         self, baseline: RunIndex, candidate: RunIndex, module_map: Mapping[str, str | list[str]]
     ) -> None:
         self.baseline, self.candidate = baseline, candidate
-        conditions = Conditions(baseline)
+        self._conditions = conditions = Conditions(baseline)
+        self._baseline_is_causal = is_causal(baseline.passes)
         self.baseline_occurrences = Occurrences(baseline, conditions)
         self.baseline_occurrences.add(baseline.passes)
         self.candidate_occurrences = Occurrences(candidate, conditions)
@@ -33,14 +36,16 @@ class Alignment:
         self.nodes: list[MatchedTensor] = []
         self._matches: dict[TensorSite, Match] = {}
         self._attempts: dict[TensorSite, int] = {}
+        self.inferred: dict[CallInfo, CallInfo] | None = None
+
+    @property
+    def grafted(self) -> frozenset[str]:
+        """The keys of the sites whose tensors `isolate` replaced once they were recorded."""
+        return frozenset(self.candidate.grafting.sites if self.candidate.grafting else ())
 
     def advance(self, watch: Callable[[Frame], None] | None = None) -> Iterator[list[TokenPair]]:
         """The token pairs that are new, in chunks of bounded size."""
-        known = len(self.candidate.table.calls)
-        occurrences = self.candidate_occurrences.add(self.candidate.scan(watch))
-        if len(self.candidate.table.calls) > known:
-            self.names = ModuleNames(self.baseline.table, self.candidate.table, self._module_map)
-        token_pairs = pair_occurrences(occurrences, self.baseline_occurrences, self.names.roots)
+        token_pairs = self._new_pairs(watch)
         cells = max(
             len(run.table.sites) * len(run.ranks) for run in (self.baseline, self.candidate)
         )
@@ -51,6 +56,9 @@ class Alignment:
         """The candidate's rows and the baseline's, with any sites that are new matched."""
         ours = gather(self.candidate, [token_pair.candidate for token_pair in token_pairs])
         theirs = gather(self.baseline, [token_pair.baseline for token_pair in token_pairs])
+        if self.inferred is None:
+            self.inferred = infer_names(self.names, self.baseline, self.candidate, theirs, ours)
+            self.names.adopt(self.inferred)
         candidate = Side(ours)
         waiting = [
             site
@@ -69,3 +77,26 @@ class Alignment:
                 self._matches |= found
                 self.nodes = build_graph(self._matches, self.names, self.baseline, self.candidate)
         return ours, theirs
+
+    def _new_pairs(self, watch: Callable[[Frame], None] | None) -> list[TokenPair]:
+        known = len(self.candidate.table.calls)
+        occurrences = self.candidate_occurrences.add(self._agreed(self.candidate.scan(watch)))
+        if len(self.candidate.table.calls) > known:
+            self.names = ModuleNames(self.baseline.table, self.candidate.table, self._module_map)
+            self.names.adopt(self.inferred or {})
+        if (grafting := self.candidate.grafting) is not None:
+            grafted = set(grafting.tokens)
+            occurrences = [each for each in occurrences if int(each.token["name"]) in grafted]
+        return pair_occurrences(occurrences, self.baseline_occurrences, self.names.roots)
+
+    def _agreed(self, passes: list[PassRef]) -> list[PassRef]:
+        """The candidate's new passes, with both runs' tokens named in one way."""
+        kinds = self._baseline_is_causal, is_causal(passes)
+        if kinds == (True, False):
+            rename_as_causal(passes)
+        elif kinds == (False, True) and len(passes) == len(self.candidate.passes):
+            rename_as_causal(self.baseline.passes)
+            self._baseline_is_causal = True
+            self.baseline_occurrences = Occurrences(self.baseline, self._conditions)
+            self.baseline_occurrences.add(self.baseline.passes)
+        return passes

@@ -101,7 +101,7 @@ def build_graph(
     nodes: list[MatchedTensor] = []
     running: list[CallInfo] = []
     projections = {call for call in candidate.table.calls.values() if _is_projection(call, weights)}
-    for site in candidate.table.order:
+    for site in _in_order(matches, baseline, candidate):
         call, match = site.call, matches.get(site)
         hand_on(call)
         readable(call.parent), readable(call)
@@ -149,6 +149,17 @@ def build_graph(
             given[call] = [*given[call], node]
         made[call.parent].append(node)
     return nodes
+
+
+def _in_order(
+    matches: dict[TensorSite, Match], baseline: RunIndex, candidate: RunIndex
+) -> list[TensorSite]:
+    """A file of arrays keeps no order of execution, where a recorded model does."""
+    ours, theirs = candidate.table.calls.values(), baseline.table.calls.values()
+    if any(call.key.kind != "dump" for call in ours) or not any(call.children for call in theirs):
+        return candidate.table.order
+    places = {site: place for place, site in enumerate(baseline.table.order)}
+    return sorted(matches, key=lambda site: places[matches[site].hypothesis.baseline[-1]])
 
 
 def _sites(match: Match) -> tuple[TensorSite, ...]:

@@ -33,8 +33,14 @@ class ModuleNames:
         for root, places in ours.items():
             self._pair_root(root, places, theirs, set(ours))
         self._counterparts: dict[CallInfo, list[CallInfo]] = {}
+        self._inferred: dict[str, list[str]] = {}
         self._keys = _shared_context_keys(baseline, candidate)
         self._baseline = {self._plain(key): call for key, call in baseline.calls.items()}
+
+    def adopt(self, pairs: Mapping[CallInfo, CallInfo]) -> None:
+        """Take in pairs that were inferred."""
+        self._inferred |= {call.key.place: [other.key.place] for call, other in pairs.items()}
+        self._counterparts.clear()
 
     def paths(self, root: str, path: str) -> list[tuple[str, str]]:
         """The baseline's (root, path) for a module or weight, whether or not it exists."""
@@ -69,6 +75,8 @@ class ModuleNames:
         return key._replace(kind=kind, place=_unwrapped(key.place), context=context)
 
     def _mapped(self, path: str) -> list[str]:
+        if path in self._inferred:
+            return self._inferred[path]
         for pattern, targets in self._given:
             if match := pattern.fullmatch(path):
                 listed = [targets] if isinstance(targets, str) else targets

@@ -34,11 +34,13 @@ class OwnWeights:
         return {w.dtype for w in plain if len(w.shape) == 1 or not vectors_only}
 
     def gain(self, call: CallInfo) -> float:
-        """The norm of its matrices over all ranks, or else the RMS of its first vector."""
-        plain = [w for w in self.of(call) or () if w.dtype in _PLAIN_DTYPES and math.prod(w.shape)]
+        """The norm of its matrices over all ranks or of one filter, or its first vector's RMS."""
+        plain = [w for w in self.of(call) or () if w.dtype in _PLAIN_DTYPES and 0 not in w.shape]
+        if filters := next((w for w in plain if len(w.shape) > 2), None):
+            return filters.norm / math.sqrt(filters.shape[0])
         if _has_matrix(plain):
             return math.hypot(*(w.norm for w in plain if len(w.shape) == 2))
-        return plain[0].norm / math.prod(plain[0].shape) ** 0.5 if plain else 0.0
+        return plain[0].norm / math.sqrt(math.prod(plain[0].shape)) if plain else 0.0
 
     def score_scale(self, call: CallInfo) -> float:
         """A hint from the baseline's attributes: some models leave out the usual 1/√d."""

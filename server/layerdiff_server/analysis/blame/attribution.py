@@ -23,6 +23,7 @@ class Attribution:
     """Holds the little that one chunk of columns must know of those before it."""
 
     def __init__(self) -> None:
+        self.grafted: frozenset[str] = frozenset()  # sites that hand on no error
         self.sums = Sums()
         self._prediction = Prediction()
         self.choices = Choices()
@@ -97,6 +98,8 @@ class Attribution:
             if row_set in self.choices.followers:
                 marks[rerouted[row_set]] |= int(Mark.EXCUSED)
             self._prediction.predict(evidence, node, measured)
+            if self.grafted:  # the terms that were recorded are not those that were added
+                continue
             if remainder := self.sums.remainder(node, measured, candidate, baseline):
                 is_sum = np.isfinite(remainder[0])
                 evidence.own[at, is_sum] = remainder[0][is_sum]
@@ -108,6 +111,13 @@ class Attribution:
     def _inherited(self, node: MatchedTensor, measured: Measured, errors: Matrix) -> Matrix:
         """A source with no row for a token, such as an encoder's, hands on its usual error."""
         sources = [source for source in node.sources if not source.is_choice]
+        if self.grafted:
+            sources = [
+                source
+                for source in sources
+                if node.site in source.site.twins
+                or self.grafted.isdisjoint(twin.key for twin in source.site.twins)
+            ]
         handed = errors[[measured.row_sets[source] for source in sources]]
         levels = np.array([self._levels.get(source.site, 0) for source in sources], np.float32)
         largest: Matrix = np.where(np.isnan(handed), levels[:, None], handed).max(axis=0, initial=0)

@@ -45,7 +45,7 @@ class Choices:
         self.rerouted, self._found, self.followers = {}, {}, set()
         one_sided = measured.distances.candidate_only
         for row_set, node in enumerate(measured.producers):
-            if node.is_choice and _chooses(node):
+            if node.is_choice and chooses(node):
                 choice = self._found[node] = _choice(
                     node, measured, errors[row_set], candidate, baseline
                 )
@@ -129,7 +129,7 @@ class Choices:
         reached[ids[(ids >= 0) & (ids < len(reached))].astype(np.intp)] = True
 
 
-def _chooses(node: MatchedTensor) -> bool:
+def chooses(node: MatchedTensor) -> bool:
     """As opposed to counting, as positions do."""
     if node.owner is None or not node.match.blocks[0].is_plain or node.site.spec.dtype == "bool":
         return False

@@ -13,6 +13,7 @@ from layerdiff_server.analysis.align.pairing import TokenPair
 SAMPLE = np.dtype(
     [
         ("name", "<u8"),
+        ("pair", "<i4"),  # its number in the `RowLog`
         ("position", "<i4"),
         ("step", "<i8"),
         ("request", "<u8"),  # equal for the tokens of one sequence in one pass

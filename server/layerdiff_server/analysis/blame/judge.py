@@ -41,29 +41,27 @@ class Prior(NamedTuple):
 
 
 class Judge:
-    def __init__(self, expected: Expected, floor: Floor | PassedRuns | None) -> None:
+    def __init__(
+        self,
+        expected: Expected,
+        floor: Floor | PassedRuns | None,
+        rate: float = noise.FALSE_ALARM_RATE,
+        trusts_peers: bool = True,
+    ) -> None:
         self.expected, self.evidence, self._floor = expected, expected.evidence, floor
-        tested = max(int(expected.judged.any(axis=1).sum()), 1)
-        self.chance = (
-            noise.FALSE_ALARM_RATE * (1 - noise.CHOICES_SHARE) / tested / noise.TESTS_PER_TENSOR
-        )
-        choices = max(
-            sum(
-                node.is_choice and bool(expected.judged[node.site.id].any())
-                for node in expected.nodes
-            ),
-            1,
-        )
-        self._choice_deviations = noise.deviations(
-            noise.FALSE_ALARM_RATE * noise.CHOICES_SHARE / choices
-        )
+        self.rate, self._trusts_peers = rate, trusts_peers
+        has_rows = expected.judged.any(axis=1)
+        tested = max(int(has_rows.sum()), 1)
+        self.chance = rate * (1 - noise.CHOICES_SHARE) / tested / noise.TESTS_PER_TENSOR
+        choices = max(int(has_rows[[n.site.id for n in expected.nodes if n.is_choice]].sum()), 1)
+        self._choice_deviations = noise.deviations(rate * noise.CHOICES_SHARE / choices)
         self._deviations = noise.deviations(self.chance)
         self.peers: dict[tuple[object, ...], list[MatchedTensor]] = {}
         for node in expected.nodes:
             if expected.median_gain(node):
                 self.peers.setdefault((node.role, node.code_kind), []).append(node)
         self.sources: set[str] = set()  # of the priors that were used
-        self._has_rows = expected.judged.any(axis=1).tolist()
+        self._has_rows = has_rows.tolist()
 
     def weigh(self, node: MatchedTensor, after_fault: bool) -> NodeScore | None:
         at, expected = node.site.id, self.expected
@@ -107,7 +105,7 @@ class Judge:
         model, expected = noise.NOISE[node.code_kind], self.expected
         prior = Prior(0.0, math.hypot(model.role, model.module))
         peers = self.peers.get((node.role, node.code_kind), [])
-        if len(peers) >= LEAST_PEERS:
+        if len(peers) >= LEAST_PEERS and self._trusts_peers:
             gains = sorted(
                 expected.gain_medians[peer.site.id] for peer in peers if peer is not node
             )
@@ -121,7 +119,7 @@ class Judge:
             )
             prior = prior._replace(centre=max(prior.centre, math.log(max(raised, measured.gain))))
         if measured is not None and self.is_alike(node, measured):
-            tight = Prior(math.log(measured.gain), noise.MEASURED, "measured")
+            tight = Prior(_log_gain(measured), noise.MEASURED, "measured")
             prior = min(prior, tight, key=lambda each: each.centre + self._deviations * each.spread)
         self.sources.add(prior.source)
         return prior
@@ -139,7 +137,7 @@ class Judge:
             accepted = measured is not None and measured.is_accepted
             logs.append(gain - (max(self.prior(node, measured).centre, 0) if accepted else 0))
             if measured is not None and self.is_alike(node, measured):
-                alike.append(gain - math.log(measured.gain))
+                alike.append(gain - _log_gain(measured))
         rows = int(self.expected.judged[peers[0].site.id].sum())
         of_rows = noise.SKETCH_SPREAD * 2 / (rows * len(peers)) ** 0.5
         spread = math.hypot(model.role, model.module / len(peers) ** 0.5, of_rows)
@@ -220,7 +218,7 @@ class Judge:
             finite_median(size[n.site.id]) or 0 for n in made or node.sources if n.site.is_float
         ]
         ratio = min(given, default=0) / (finite_median(size[node.site.id]) or math.inf)
-        return min(max(ratio, 1), noise.MOST_AMPLIFICATION) ** 0.5
+        return math.sqrt(min(max(ratio, 1), noise.MOST_AMPLIFICATION))
 
     def _zeros_from_nothing(self, node: MatchedTensor) -> Flags:
         """No error in its input, short of zeros, makes a product all zeros."""
@@ -285,3 +283,8 @@ class Judge:
 
 def _nth_largest(values: Values, n: int) -> float:
     return float(np.partition(values, -n)[-n])
+
+
+def _log_gain(measured: MeasuredNoise) -> float:
+    """A run that nobody vouched for may have shared a kernel, and so its rounding, by luck."""
+    return math.log(measured.gain if measured.is_accepted else max(measured.gain, 1))

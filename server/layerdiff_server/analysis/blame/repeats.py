@@ -36,7 +36,9 @@ def later_layers(
     size, errors = _error(first, evidence), [_error(peer, evidence) for peer in later]
     if first.node.is_choice or not size:
         return Later([], len(peers))
-    unjudged = len(peers) - sum(peer.smallest < size and peer.affected.any() for peer in later)
+    unjudged = len(peers) - sum(
+        bool(peer.smallest < size and peer.affected.any()) for peer in later
+    )
     sustained = sum(error >= 0.9 * size for error in errors) >= noise.SUSTAINED * len(later)
     if len(later) < 2 or not sustained or max(size, errors[0]) > _SATURATED:
         return Later([], unjudged)

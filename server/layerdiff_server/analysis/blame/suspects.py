@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from layerdiff_core.events import Grafting
 from layerdiff_server.analysis.align.graph import MatchedTensor
 from layerdiff_server.analysis.align.module_names import role
 from layerdiff_server.analysis.blame.evidence import Evidence, Mark
@@ -19,6 +20,8 @@ from layerdiff_server.analysis.measure.weights import WeightPair
 from layerdiff_server.analysis.medians import finite_median
 from layerdiff_server.analysis.read.sites import CallInfo
 
+_LIKE_FAULT = 8.0  # one fault's gain varies by less than this from layer to layer
+
 
 @dataclass(frozen=True, eq=False)
 class BlameInput:
@@ -30,6 +33,8 @@ class BlameInput:
     regrouped: set[CallInfo]  # calls whose children are not the same in both runs
     floor: Floor | PassedRuns | None
     limits: UserLimits
+    false_alarm_rate: float
+    grafting: Grafting | None  # with it, no module inherits another's fault
 
 
 @dataclass(eq=False)
@@ -69,12 +74,13 @@ def assign_blame(given: BlameInput, expected: Expected) -> Blame:
 
 
 def _blame(given: BlameInput, expected: Expected, after_fault: bool) -> Blame:
-    blame = Blame(Judge(expected, given.floor), weights=given.weights)
+    judge = Judge(expected, given.floor, given.false_alarm_rate, not given.grafting)
+    blame = Blame(judge, weights=given.weights)
     blame.offsetting = offsetting_parents(expected, given.sums, given.regrouped)
     changed = _changed_weights(given)
     found: dict[str, Suspect] = {}
     for node in given.nodes:
-        fault = blame.judge.weigh(node, after_fault)
+        fault = judge.weigh(node, after_fault and not given.grafting)
         if fault is None:
             continue
         blame.scores[node] = fault
@@ -83,7 +89,8 @@ def _blame(given: BlameInput, expected: Expected, after_fault: bool) -> Blame:
                 blame.bad_inputs.append(fault)
                 after_fault = True
             continue
-        if fault.strength > 1 and _is_inside(node.owner, blame.offsetting):
+        is_offset = fault.strength > 1 and _is_inside(node.owner, blame.offsetting)
+        if is_offset or _is_accepted(given, node.owner):
             continue
         suspect = _charge(given, fault, node.owner, changed.get(node.owner.module, []))
         limit = given.limits.of(node.owner.module, node.owner.cls)
@@ -92,9 +99,10 @@ def _blame(given: BlameInput, expected: Expected, after_fault: bool) -> Blame:
             suspect = _by_limit(given, fault, node.owner, suspect, limit)
         if suspect:
             found.setdefault(suspect.call.label, suspect)
-    if not after_fault:
-        found |= {suspect.call.label: suspect for suspect in _whole_role(given, blame)}
-    _add_repeats(given, found, blame.scores)
+    if given.grafting or not after_fault:
+        found = {suspect.call.label: suspect for suspect in _whole_role(given, blame)} | found
+    if not given.grafting:
+        _add_repeats(given, found, blame.scores)
 
     last = next((node for node in reversed(given.nodes) if node.site.main), None)
     if last and last.match.placement == "partial" and not found:
@@ -126,18 +134,36 @@ def _is_inside(call: CallInfo | None, parents: set[CallInfo]) -> bool:
     return call is not None and (call in parents or _is_inside(call.parent, parents))
 
 
+def _is_accepted(given: BlameInput, call: CallInfo) -> bool:
+    result = given.grafting.modules.get(call.label) if given.grafting else None
+    return result is not None and result.accepted
+
+
 def _whole_role(given: BlameInput, blame: Blame) -> list[Suspect]:
-    """The first role whose layers are all a little worse than noise, though none stands out."""
+    """The first role whose layers are all a little worse than noise, though none stands out.
+
+    On exact inputs every such role counts, but not its layers that add no error at all.
+    """
+    found, gains = [], blame.judge.expected.gain_medians
     for peers in blame.judge.peers.values():
         free = [
-            n for n in peers if n.owner and given.limits.of(n.owner.module, n.owner.cls) is None
+            node
+            for node in peers
+            if node.owner and given.limits.of(node.owner.module, node.owner.cls) is None
+            if not _is_accepted(given, node.owner)
         ]
         usable = len(free) >= LEAST_PEERS and not _is_inside(free[0].owner, blame.offsetting)
         if usable and blame.judge.role_strength(free) > 1:
-            return [
-                Suspect(node.owner, blame.scores[node], "pooled") for node in free if node.owner
+            usual = np.median([gains[node.site.id] for node in free])
+            least = max(usual / _LIKE_FAULT, 1) if given.grafting else 0
+            found += [
+                Suspect(node.owner, blame.scores[node], "pooled")
+                for node in free
+                if node.owner and gains[node.site.id] > least
             ]
-    return []
+            if not given.grafting:
+                break
+    return found
 
 
 def _add_repeats(

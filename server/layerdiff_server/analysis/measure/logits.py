@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerdiff_core.rows import BUCKETS, Rows
+from layerdiff_core.sketch import squared_norm
 from layerdiff_server.analysis.align.blocks import Flags, Floats, places_of
 from layerdiff_server.analysis.align.gather import Gathered
 from layerdiff_server.analysis.align.graph import MatchedTensor
@@ -14,6 +15,7 @@ from layerdiff_server.analysis.align.graph import MatchedTensor
 TOP_OVERLAP = 8
 # The mass outside the top entries comes from a float32 log-sum-exp, so less than this is noise.
 _LEAST_REST = 1e-5
+_TAIL_MARGIN = 3.0
 
 
 @dataclass(eq=False)
@@ -25,6 +27,7 @@ class Divergence:
     topk: Floats
     top1: Flags
     exact: Flags  # otherwise KL and JS are lower bounds
+    left_out: Floats  # a generous estimate of what that bound leaves out of KL
 
 
 def measure_divergences(
@@ -52,14 +55,15 @@ def _divergence(node: MatchedTensor, candidate: Gathered, baseline: Gathered) ->
         return None
     token_pairs = candidate.index.shape[2]
     kl, js, topk = (np.full(token_pairs, np.nan) for _ in range(3))
-    result = Divergence(kl, js, topk, np.zeros(token_pairs, bool), np.zeros(token_pairs, bool))
+    top1, exact = np.zeros((2, token_pairs), bool)
+    result = Divergence(kl, js, topk, top1, exact, np.zeros(token_pairs))
     with np.errstate(all="ignore"):
+        c, r = places_of(candidate, block.candidate[0]), places_of(baseline, block.baseline[0])
         if has_tops and ours is not None and theirs is not None:
-            _from_tops(result, ours, theirs)
-        c, r = (
-            places_of(s, t[0])
-            for s, t in ((candidate, block.candidate), (baseline, block.baseline))
-        )
+            gaps = candidate.pool["buckets"][c] - baseline.pool["buckets"][r]
+            shift = gaps.sum(axis=1, dtype=np.float64) / block.width  # a softmax ignores it
+            variance = squared_norm(gaps, block.width) / block.width - shift**2
+            _from_tops(result, ours, theirs, np.maximum(variance, 0))
         if block.width <= BUCKETS:
             at = np.flatnonzero((c > 0) & (r > 0))
             rows = [
@@ -77,7 +81,7 @@ def _divergence(node: MatchedTensor, candidate: Gathered, baseline: Gathered) ->
     return result
 
 
-def _from_tops(result: Divergence, ours: Rows, theirs: Rows) -> None:
+def _from_tops(result: Divergence, ours: Rows, theirs: Rows, variance: Floats) -> None:
     """Lumping the ids that are not in both lists together can only shrink KL and JS."""
     at = np.flatnonzero(np.isfinite(ours["logsumexp"]) & np.isfinite(theirs["logsumexp"]))
     ours, theirs = ours[at], theirs[at]
@@ -90,6 +94,10 @@ def _from_tops(result: Divergence, ours: Rows, theirs: Rows) -> None:
     result.kl[at], result.js[at] = _kl_and_js(
         p / p.sum(1, keepdims=True), q / q.sum(1, keepdims=True)
     )
+    # Within the lump, KL is about half the variance of the logits' errors.
+    shared = np.where(p[:, :-1] * q[:, :-1] > 0, np.log(q[:, :-1] / p[:, :-1]), np.nan)
+    seen = np.nansum(shared**2, axis=1) / np.maximum(np.isfinite(shared).sum(axis=1), 1)
+    result.left_out[at] = _TAIL_MARGIN * p[:, -1] * np.fmax(variance[at], seen) / 2
     count = np.minimum((theirs["ids"] >= 0).sum(axis=1), TOP_OVERLAP)
     result.topk[at] = same[:, :TOP_OVERLAP, :TOP_OVERLAP].sum(axis=(1, 2)) / count
     result.top1[at] = ours["ids"][:, 0] == theirs["ids"][:, 0]
@@ -104,7 +112,7 @@ def _from_whole(
     count = max(min(TOP_OVERLAP, p.shape[1] // 4), 1)
     a, b = (np.argsort(-x, axis=1, kind="stable")[:, :count] for x in (p, q))
     result.topk[at] = (a[:, :, None] == b[:, None, :]).sum(axis=(1, 2)) / count
-    result.top1[at], result.exact[at] = a[:, 0] == b[:, 0], True
+    result.top1[at], result.exact[at], result.left_out[at] = a[:, 0] == b[:, 0], True, 0
 
 
 def _probabilities(scores: NDArray[Any]) -> Floats:

@@ -13,6 +13,7 @@ from layerdiff_server.analysis.rounding import row_roundoff
 
 # A cast errs by under half a step on average; one sketch can overstate that by a third.
 _CAST_STEPS = 1.25
+_MOVED = 0.5  # values that have changed places are about 1.4 apart
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,11 @@ class WeightPair:
     @property
     def module(self) -> str:
         return self.path.rpartition(".")[0]
+
+    @property
+    def same_values(self) -> bool:
+        """In another order, as far as equal sizes and norms can show."""
+        return _same_values(self.baseline, self.candidate)
 
     @property
     def differs(self) -> bool:
@@ -47,6 +53,11 @@ def pair_weights(names: ModuleNames, baseline: RunIndex, candidate: RunIndex) ->
                 theirs = described and (described.weights.get(key) or described.weights.get(path))
                 if theirs:
                     distance = _distance(theirs, ours)
+                    # Another class may store the same matrix transposed.
+                    assert described is not None
+                    other_class = described.modules.get(other) != model.modules.get(module)
+                    if other_class and (distance or 0) > _MOVED and _same_values(theirs, ours):
+                        distance = None
                     pairs.append(
                         WeightPair(path, rank if several else None, theirs, ours, distance)
                     )
@@ -68,3 +79,11 @@ def _distance(baseline: Fingerprint, candidate: Fingerprint) -> float | None:
         error = max(error, float(np.sqrt(squared_norm(gap, size))))
     distance = error / (baseline.norm or candidate.norm or 1.0)
     return distance if np.isfinite(distance) else None
+
+
+def _same_values(baseline: Fingerprint, candidate: Fingerprint) -> bool:
+    tolerance = 1e-5 if baseline.dtype == candidate.dtype else 3e-4
+    is_close = abs(candidate.norm - baseline.norm) <= tolerance * baseline.norm
+    return (
+        is_close and len(baseline.shape) > 1 and sorted(baseline.shape) == sorted(candidate.shape)
+    )

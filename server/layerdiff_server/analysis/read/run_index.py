@@ -10,10 +10,20 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from layerdiff_core.codec import decode_frame
-from layerdiff_core.events import Environment, GradientSummary, Loss, ModelDescription, Unseen
+from layerdiff_core.events import (
+    Environment,
+    GradientSummary,
+    Grafting,
+    Loss,
+    ModelDescription,
+    Unseen,
+)
 from layerdiff_core.frame import Frame, FrameKey, StreamInfo
 from layerdiff_core.records import ContextValue, Pass, TokenFlag
 from layerdiff_core.rows import Rows
+from layerdiff_core.schedule import Schedule
+from layerdiff_server.analysis.read.logprobs import LogprobReader
+from layerdiff_server.analysis.read.requests import RequestReader
 from layerdiff_server.analysis.read.sites import CallKey, SiteTable, Structure
 from layerdiff_server.analysis.read.source import RunSource
 
@@ -35,6 +45,13 @@ class PassRef:
     conditions: NDArray[np.float32]
     context: dict[str, ContextValue]
     requests: tuple[str, ...]
+    request_names: tuple[str, ...]  # those, or names that stand in for them
+    schedule: Schedule | None
+    logprobs: NDArray[np.float32]  # see `LogprobReader.read`
+
+    def request_of(self, sequence: int) -> str:
+        known = sequence < len(self.request_names)
+        return self.request_names[sequence] if known else f"step {self.step}, sequence {sequence}"
 
 
 class RunIndex:
@@ -50,6 +67,8 @@ class RunIndex:
         self.unseen: list[Unseen] = []
         self.thinned = 0
         self.has_gradients = False
+        self.grafting: Grafting | None = None
+        self._logprobs, self._requests = LogprobReader(), RequestReader()
         self.scanned: set[FrameKey] = set()
         self._resumes_at: Counter[str] = Counter()  # by stream
         self._steps: dict[tuple[str, str], tuple[int, list[Structure]]] = {}
@@ -121,6 +140,8 @@ class RunIndex:
                 self.unseen.append(event)
             elif isinstance(event, GradientSummary):
                 self.has_gradients = True
+            elif isinstance(event, Grafting):
+                self.grafting = event
 
     def _refer(self, frame: Frame, index: int) -> PassRef:
         item = frame.passes[index]
@@ -148,4 +169,7 @@ class RunIndex:
             conditions=item.conditions.copy(),
             context=item.context,
             requests=item.requests,
+            request_names=self._requests.read(frame.stream.id, item),
+            schedule=item.schedule,
+            logprobs=self._logprobs.read(item),
         )

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerdiff_core.records import UNMAPPED, Call, ContextValue, Layout, TensorSpec
+from layerdiff_core.site_keys import place_of, site_key
 
 
 class CallKey(NamedTuple):
@@ -43,9 +44,12 @@ class TensorSite:
     main: bool  # the call's first output
     spec: TensorSpec  # as first seen
     first_segment_id: int  # the segments of all sites are numbered in one sequence
-    twins: list["TensorSite"] = field(
-        default_factory=list
-    )  # sites first seen holding the same tensor
+    twins: list["TensorSite"] = field(default_factory=list)  # first seen with the same tensor
+
+    @cached_property
+    def key(self) -> str:
+        call = self.call.key
+        return site_key(call.root, call.place, call.ordinal, self.is_output, self.slot)
 
     @cached_property
     def width(self) -> int:
@@ -99,7 +103,8 @@ class SiteTable:
         for call in layout.calls:
             parent = infos[call.parent] if call.parent >= 0 else None
             context = call.context if call.kind == "dump" else ()
-            key = CallKey(root, call.kind, _place(call, parent), context, 0)
+            around = (parent.module, parent.key.place) if parent else ("", "")
+            key = CallKey(root, call.kind, place_of(call.module, call.kind, *around), context, 0)
             infos.append(self._call(key._replace(ordinal=earlier[key] + counts[key]), call, parent))
             counts[key] += 1
 
@@ -181,15 +186,6 @@ class SiteTable:
             elif waiting and site.is_output:
                 before[site.id], waiting = waiting, []
         self.order = [s for site in self.order for s in (*before.get(site.id, ()), site)] + waiting
-
-
-def _place(call: Call, parent: CallInfo | None) -> str:
-    if parent is None or call.kind in ("dump", "backward") or not parent.key.place:
-        return call.module
-    if call.module.startswith(parent.module + "."):
-        return parent.key.place + call.module[len(parent.module) :]
-    name = call.module.rpartition(".")[2] if call.kind == "module" else call.module
-    return f"{parent.key.place}.{name}"
 
 
 def entries_and_exits(layout: Layout) -> list[tuple[int, bool]]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from layerdiff_server.analysis.align.alignment import Alignment
 from layerdiff_server.analysis.blame.attribution import Attribution
 from layerdiff_server.analysis.blame.evidence import Evidence
+from layerdiff_server.analysis.blame.row_log import RowLog
+from layerdiff_server.analysis.blame.variations import Variations
 from layerdiff_server.analysis.report.totals import Totals
 
 
@@ -14,3 +16,5 @@ class Compared:
     evidence: Evidence
     totals: Totals
     attribution: Attribution
+    rows: RowLog
+    variations: Variations  # empty unless it is an audit

@@ -140,7 +140,8 @@ def _share_covered(compared: Compared, coverage: Coverage) -> tuple[int, int]:
         (alignment.candidate, [h.candidate for h in used]),
         (alignment.baseline, [h.baseline for h in used]),
     ):
-        matrices = _matrices(run)
+        # A stack of experts may see its rows in another order. Its parent then stands for it.
+        matrices = _matrices(run, most_dimensions=2) or _matrices(run)
         seen = (
             c for c in run.table.calls.values() if c.outputs or not (c.children or c.key.ordinal)
         )
@@ -161,9 +162,11 @@ def _shared(call: CallInfo) -> str:
     return layer[0] + role(call.module[layer.end() :]) if layer else call.module
 
 
-def _matrices(run: RunIndex) -> set[tuple[str, str]]:
+def _matrices(run: RunIndex, most_dimensions: int = 8) -> set[tuple[str, str]]:
     return {
-        key for key, weights in by_module(run).items() if any(len(w.shape) > 1 for w in weights)
+        key
+        for key, weights in by_module(run).items()
+        if any(1 < len(weight.shape) <= most_dimensions for weight in weights)
     }
 
 
@@ -183,8 +186,8 @@ def _why_different_models(compared: Compared, weights: list[WeightPair]) -> str 
         expected = max(stream.world_size for stream in candidate.streams.values())
         if expected == 1:
             return "most modules of the same name have different widths"
-    matrices = [w.rel_l2 for w in weights if w.rel_l2 is not None and len(w.candidate.shape) > 1]
-    unrelated = sum(distance > _UNRELATED for distance in matrices)
+    matrices = [w for w in weights if w.rel_l2 is not None and len(w.candidate.shape) > 1]
+    unrelated = sum((w.rel_l2 or 0) > _UNRELATED and not w.same_values for w in matrices)
     if unrelated > 1 and unrelated > 0.7 * len(matrices):
         return f"{unrelated} of {len(matrices)} weight matrices are unrelated"
     # Quantization spares the norms' weights. Training does not.

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pydantic import JsonValue
 
 from layerdiff_core.events import Fingerprint
+from layerdiff_core.render.numbers import counted
 from layerdiff_core.report import Difference
 from layerdiff_server.analysis.align.alignment import Alignment
 from layerdiff_server.analysis.align.module_names import role
@@ -24,7 +25,7 @@ def differences(alignment: Alignment, weights: list[WeightPair]) -> list[Differe
     found = [
         Difference(kind="environment", key=key, baseline=theirs, candidate=ours)
         for key, theirs, ours in _changed(baseline.environment, candidate.environment)
-        if both_generate or not key.startswith("generation.")
+        if key != "command" and (both_generate or not key.startswith("generation."))
     ]
     for root, others in alignment.names.roots.items():
         ours = candidate.model(root)
@@ -126,10 +127,13 @@ def _flat(config: Mapping[str, JsonValue], prefix: str = "") -> dict[str, JsonVa
 def _weight_differences(weights: list[WeightPair]) -> Iterator[Difference]:
     casts: Counter[tuple[str, str]] = Counter()
     changed: list[tuple[WeightPair, str]] = []
+    transposed = 0
     for pair in weights:
         if pair.differs:
             size = "holds NaN or Inf" if not pair.rel_l2 else f"differs by about {pair.rel_l2:.2%}"
             changed.append((pair, size))
+        elif pair.rel_l2 is None and pair.same_values:
+            transposed += 1
         elif pair.rel_l2 is None and pair.rank is None:
             changed.append((pair, "another shape or number format; values not compared"))
         elif pair.baseline.dtype != pair.candidate.dtype:
@@ -145,8 +149,11 @@ def _weight_differences(weights: list[WeightPair]) -> Iterator[Difference]:
     if len(changed) > _MOST_WEIGHTS:
         key = f"{len(changed) - _MOST_WEIGHTS} more weights"
         yield Difference(kind="weight", key=key, baseline=None, candidate=None, note="also differ")
+    if transposed:
+        key, note = counted(transposed, "weight"), "the same norms, in another layout"
+        yield Difference(kind="weight", key=key, baseline=None, candidate=None, note=note)
     for (theirs, ours), count in casts.items():
-        key = f"{count} weights" if count > 1 else "1 weight"
+        key = counted(count, "weight")
         yield Difference(kind="weight", key=key, baseline=theirs, candidate=ours, note="cast only")
 
 

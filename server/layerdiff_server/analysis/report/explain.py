@@ -75,7 +75,10 @@ def _headline(suspect: Suspect, error: float | None, gain: float | None, compare
         return f"It gives {site.call.label} other integers than the baseline does: {how}."
     if suspect.fault.node.is_choice:
         if (compared.evidence.marks[site.id] & int(Mark.NO_TIE)).any():
-            return "It does not pick the best of its own scores, as the baseline does, and no near tie explains that."
+            return (
+                "It does not pick the best of its own scores, as the baseline does, and no near "
+                "tie explains that."
+            )
         return "It chooses differently far more often than near ties explain."
     if site.call is not call:
         place = "output" if site.is_output else "input"
@@ -112,6 +115,9 @@ def _nature(suspect: Suspect, compared: Compared) -> list[Sign]:
     elif (ratio := _constant_gain(suspect, compared)) is not None:
         digits = 2 if abs(ratio - 1) >= 0.015 else 4
         signs.append(("constant_gain", f"It has a constant gain of {ratio:.{digits}f}."))
+    elif _keeps_its_length(suspect, compared):
+        words = "Its rows keep their length, as when heads or channels are permuted or rotated."
+        signs.append(("same_length", words))
     elif offsets := compared.attribution.offsets.get(fault.node.site):
         total, squares, count = offsets
         if count >= 4 and total @ total > 0.8 * squares * count:
@@ -126,6 +132,16 @@ def _nature(suspect: Suspect, compared: Compared) -> list[Sign]:
     if (marks & int(Mark.REPLICAS_DIFFER)).any():
         signs.append(("replicas_disagree", "Its replicas disagree across ranks."))
     return signs
+
+
+def _keeps_its_length(suspect: Suspect, compared: Compared) -> bool:
+    evidence, fault = compared.evidence, suspect.fault
+    at = fault.node.site.id
+    moved = finite_median(np.abs(evidence.log_ratio[at][fault.affected]))
+    error = finite_median(evidence.own[at][fault.affected]) or 0.0
+    # A norm's output has one length, whatever is done to its input.
+    is_free = fault.node.code_kind != "scaling" and fault.affected.sum() >= 4
+    return bool(is_free and moved is not None and error > 0.3 and moved < error / 400)
 
 
 def _constant_gain(suspect: Suspect, compared: Compared) -> float | None:

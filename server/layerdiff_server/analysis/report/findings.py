@@ -23,7 +23,8 @@ def fold(culprits: list[Culprit], compared: Compared) -> list[Finding]:
                 Finding(title=title, modules=[culprit.module], explanation=culprit.explanation)
             )
         elif culprit is group[0]:
-            words = f"{_repetition(group, every(modules, compared))} In {culprit.module}: {culprit.explanation}"
+            words = _repetition(group, every(modules, compared))
+            words += f" In {culprit.module}: {culprit.explanation}"
             title = f"{role(culprit.module)} ({len(group)} layers)"
             findings.append(Finding(title=title, modules=modules, explanation=words))
     return sorted(findings, key=lambda finding: len(finding.modules) == 1)

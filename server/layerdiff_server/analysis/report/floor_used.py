@@ -6,7 +6,6 @@ import numpy as np
 
 from layerdiff_core.report import Layer, NoiseFloor, Report
 from layerdiff_server.analysis.blame.judge import Judge
-from layerdiff_server.analysis.blame.noise import FALSE_ALARM_RATE
 from layerdiff_server.analysis.medians import finite_median
 from layerdiff_server.analysis.report.explain import percent
 
@@ -16,7 +15,7 @@ def floor_used(
 ) -> NoiseFloor:
     smallest = finite_median(np.array([layer.smallest_fault or np.nan for layer in layers]))
     floor = NoiseFloor(
-        source="model", false_alarm_rate=FALSE_ALARM_RATE, smallest_fault=smallest, description=""
+        source="model", false_alarm_rate=judge.rate, smallest_fault=smallest, description=""
     )
     words = "predicted from both runs' rounding"
     if noise is not None:
@@ -28,5 +27,8 @@ def floor_used(
         floor.source, words = "like_layers", words + " and from like layers"
     floor.description = f"Noise was {words}."
     if smallest:
-        floor.description += f" In a typical module, a fault of about {percent(smallest)} on every token would be named."
+        floor.description += (
+            f" In a typical module, a fault of about {percent(smallest)} on every token would be "
+            "named."
+        )
     return floor

@@ -27,11 +27,14 @@ def how_inputs_differ(baseline: RunIndex, candidate: RunIndex) -> str:
     if gaps.max() < _CLOSE * size:
         return ""
     if len(shape) == 4 and shape[1] == 3 and gaps[_MIDDLE_BANDS].max() < _CLOSE * gaps.max():
-        return "The first and last colour channels differ and the middle one does not, as when RGB and BGR are swapped."
+        return (
+            "The first and last colour channels differ and the middle one does not, as when RGB "
+            "and BGR are swapped."
+        )
     if np.allclose(
         [c["norm"], c["min"], c["max"]], [r["norm"], r["min"], r["max"]], rtol=_CLOSE / 2
     ):
-        return "The input holds the same values in another order, as when channels or axes are swapped."
+        return "The input holds the same values in another order: channels or axes are swapped."
     return (
         f"The input ranges from {c['min']:.3g} to {c['max']:.3g}, and the baseline's from "
         f"{r['min']:.3g} to {r['max']:.3g}."

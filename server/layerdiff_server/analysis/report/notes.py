@@ -1,5 +1,7 @@
 """What a reader should know beside the verdict."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from layerdiff_core.render.numbers import counted
@@ -33,8 +35,7 @@ def notes_on(
             f"Replicas disagree across ranks from {first.site.call.label or 'the root'} on, "
             "though by no more than rounding."
         )
-    blamed = {culprit.module for culprit in culprits}
-    if (sharpest := _sharpest_attention(compared)) and sharpest[1] not in blamed:
+    if not culprits and (sharpest := _sharpest_attention(compared)):
         notes.append(
             f"The attention scores in {sharpest[1]} are so large that rounding alone explains its "
             f"error of about {percent(sharpest[0])}. A fault there could hide: try float32."
@@ -47,10 +48,10 @@ def notes_on(
     if flips and not culprits:
         notes.append(f"Near ties explain the choices of experts that differ: {flips:,}.")
     if blame.offsetting:
-        first = min(call.label for call in blame.offsetting)
+        example = min(call.label for call in blame.offsetting)
         notes.append(
-            f"Parts of {counted(len(blame.offsetting), 'module')}, such as {first}, differ but offset each "
-            "other, so only the results were judged."
+            f"Parts of {counted(len(blame.offsetting), 'module')}, such as {example}, differ but "
+            "offset each other, so only the results were judged."
         )
     if blame.is_loop:
         notes.append(
@@ -67,14 +68,18 @@ def _unreached(compared: Compared) -> list[str]:
     if not missed:
         return []
     listed = "; ".join(
-        f"{', '.join(map(str, experts[:_LISTED]))}{' and more' * (len(experts) > _LISTED)} of {site.call.label}"
-        for site, experts in list(missed.items())[:3]
+        f"{_first_few(experts)} of {site.call.label}" for site, experts in list(missed.items())[:3]
     )
     total = sum(map(len, reached.values()))
     return [
-        f"No compared token reached {sum(map(len, missed.values())):,} of {total:,} experts, so those "
-        f"were not tested: {listed}{'; and others' * (len(missed) > 3)}."
+        f"No compared token reached {sum(map(len, missed.values())):,} of {total:,} experts, so "
+        f"those were not tested: {listed}{'; and others' * (len(missed) > 3)}."
     ]
+
+
+def _first_few(items: Sequence[object]) -> str:
+    more = f", and {len(items) - _LISTED} more" if len(items) > _LISTED else ""
+    return ", ".join(map(str, items[:_LISTED])) + more
 
 
 def _one_sided(coverage: Coverage) -> list[str]:
@@ -84,11 +89,8 @@ def _one_sided(coverage: Coverage) -> list[str]:
         ("candidate", coverage.modules_candidate_only),
     ):
         if roles := list(dict.fromkeys(role(module) or "the root" for module in modules)):
-            more = f", and {len(roles) - _LISTED} more" if len(roles) > _LISTED else ""
-            shown = modules if len(modules) <= _LISTED else roles[:_LISTED]
-            notes.append(
-                f"Only the {side} recorded these modules: {', '.join(m or 'the root' for m in shown)}{more}."
-            )
+            shown = [m or "the root" for m in modules] if len(modules) <= _LISTED else roles
+            notes.append(f"Only the {side} recorded these modules: {_first_few(shown)}.")
     return notes
 
 
@@ -109,7 +111,7 @@ def _sharpest_attention(compared: Compared) -> tuple[float, str] | None:
     for node in compared.alignment.nodes:
         if node.owner and sharp[node.site.id]:
             error = finite_median(evidence.own[node.site.id]) or 0.0
-            inherited = finite_median(evidence.inherited[node.site.id]) or 0.0
-            if error > max(_NOTABLE_ERROR, 3 * inherited):
+            handed = [finite_median(evidence.error[n.site.id]) or 0.0 for n in node.sources]
+            if error > max(_NOTABLE_ERROR, 3 * max(handed, default=0)):
                 found.append((error, node.owner.label))
     return max(found, default=None)

@@ -28,7 +28,8 @@ class Prompts:
             )
             for side, run in self._runs.items()
         }
-        self._shared = np.intersect1d(*self._names.values(), assume_unique=True)
+        theirs, ours = self._names.values()
+        self._shared = np.intersect1d(theirs, ours, assume_unique=True)
         self._equal = len(self._shared) == max(map(len, self._names.values()))
 
     def why_no_pass(self) -> str | None:

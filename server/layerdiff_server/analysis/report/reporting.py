@@ -1,11 +1,21 @@
 """The verdict, and the report around it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from layerdiff_core.report import CompareOptions, Culprit, Layer, Report, RunRef
+from layerdiff_core.report import (
+    CompareOptions,
+    Culprit,
+    Difference,
+    Layer,
+    Report,
+    RunRef,
+    Verdict,
+)
 from layerdiff_server.analysis.align.graph import MatchedTensor
+from layerdiff_server.analysis.align.inferred_names import as_map
 from layerdiff_server.analysis.blame.expected import Expected
 from layerdiff_server.analysis.blame.floors import Floor, PassedRuns, UserLimits
 from layerdiff_server.analysis.blame.judge import Judge
@@ -15,34 +25,50 @@ from layerdiff_server.analysis.measure.weights import WeightPair, pair_weights
 from layerdiff_server.analysis.medians import finite_median
 from layerdiff_server.analysis.read.run_index import RunIndex
 from layerdiff_server.analysis.read.sites import CallInfo
+from layerdiff_server.analysis.report.affected import add_affected
+from layerdiff_server.analysis.report.audit import as_audit
 from layerdiff_server.analysis.report.compared import Compared
 from layerdiff_server.analysis.report.coverage import coverage_of, why_incomparable
 from layerdiff_server.analysis.report.differences import differences
 from layerdiff_server.analysis.report.explain import culprit_of
 from layerdiff_server.analysis.report.findings import fold
 from layerdiff_server.analysis.report.floor_used import floor_used
+from layerdiff_server.analysis.report.grafted import (
+    add_causes,
+    isolate_command,
+    why_not_comparable,
+    with_isolation,
+)
 from layerdiff_server.analysis.report.notes import notes_on
+from layerdiff_server.analysis.report.output import output_effect, with_gates
 from layerdiff_server.analysis.report.verdict import verdict_of
 
 # Rounding builds up through a model to about this many steps.
 _NOISE_STEPS = 10
 _MOST_HINTED = 4
+_MOST_TRIGGERS = 8
 
 
-def write_report(
-    compared: Compared,
-    noise: Compared | None,
-    health: HealthScan,
-    options: CompareOptions,
-    limits: UserLimits,
-    passed: Sequence[Report],
-) -> Report:
-    alignment = compared.alignment
+@dataclass(frozen=True)
+class Terms:
+    """What a candidate is held to."""
+
+    options: CompareOptions
+    noise: Compared | None
+    passed: Sequence[Report]  # of other runs against the same baseline
+    false_alarm_rate: float
+
+
+def write_report(compared: Compared, health: HealthScan, terms: Terms) -> tuple[Report, Blame]:
+    alignment, noise, options = compared.alignment, terms.noise, terms.options
+    grafting = alignment.candidate.grafting
     weights = pair_weights(alignment.names, alignment.baseline, alignment.candidate)
+    changes = differences(alignment, weights)
     coverage = coverage_of(compared)
     expected = Expected(alignment.nodes, compared.evidence)
     floor = Floor(Expected(noise.alignment.nodes, noise.evidence)) if noise else None
-    obstacle = why_incomparable(compared, coverage, weights)
+    passed = [] if grafting else _controls(terms.passed, changes)
+    obstacle = why_not_comparable(alignment) or why_incomparable(compared, coverage, weights)
     if noise and not noise.totals.tokens and not obstacle:
         obstacle = "The noise run shares no tokens with the baseline. Record it on the same input."
     blame = Blame(Judge(expected, None))
@@ -55,43 +81,67 @@ def write_report(
             compared.attribution.sums,
             _regrouped(compared),
             floor or (PassedRuns(passed) if passed else None),
-            limits,
+            UserLimits(options.limits),
+            terms.false_alarm_rate,
+            grafting,
         )
         blame = assign_blame(given, expected)
-    listed = [culprit_of(suspect, compared) for suspect in blame.suspects_found]
-    if not listed and not obstacle:
-        listed = _thinned_nonfinite(health)
-    culprits = list({culprit.module: culprit for culprit in reversed(listed)}.values())[::-1]
+    culprits = _culprits(blame, compared) or ([] if obstacle else _thinned_nonfinite(health))
     findings = fold(culprits, compared)
     layers = _layers(compared, options, floor, blame, culprits)
-    is_accepted = bool(noise or options.limits)
-    verdict, summary = (
-        ("inconclusive", obstacle)
-        if obstacle
-        else verdict_of(compared, coverage, blame, culprits, findings, health, is_accepted)
-    )
+    verdict: Verdict = "inconclusive"
+    summary = obstacle or ""
+    if not (obstacle or options.audit):
+        is_accepted = bool(noise or options.limits or grafting)
+        verdict, summary = verdict_of(
+            compared, coverage, blame, culprits, findings, health, is_accepted
+        )
     noise_run = _reference(noise.alignment.candidate) if noise else None
     hinted = [c.module for c in culprits if c.module and not compared.totals.is_exact(c.module)]
-    is_judged = not obstacle and verdict != "identical"
-    return Report(
+    report = Report(
         verdict=verdict,
         summary=summary,
         baseline=_reference(alignment.baseline),
         candidate=_reference(alignment.candidate),
         noise=noise_run,
-        floor=floor_used(blame.judge, layers, noise_run and noise_run.name, passed)
-        if is_judged
-        else None,
         culprits=culprits,
         findings=findings,
         layers=layers,
         coverage=coverage,
-        output=compared.totals.output_effect(),
-        differences=differences(alignment, weights),
+        output=None if options.audit else output_effect(compared),
+        noise_output=output_effect(noise) if noise else None,
+        inferred_map=as_map(alignment.inferred or {}),
+        differences=changes,
         health=health.findings(),
         notes=notes_on(compared, culprits, blame, coverage),
         capture_hint=f"LAYERDIFF_FULL={','.join(hinted[:_MOST_HINTED])}" if hinted else None,
+        isolate_command=isolate_command(alignment) if culprits else None,
     )
+    if not (obstacle or compared.totals.all_identical):
+        report.floor = floor_used(
+            blame.judge, layers, noise_run.name if noise_run else None, passed
+        )
+    if options.audit:
+        return as_audit(report, compared, health, options.audit == "bitwise"), blame
+    if grafting and not obstacle:
+        report = with_isolation(report, grafting)
+    return with_gates(report, options.gates), blame
+
+
+def _culprits(blame: Blame, compared: Compared) -> list[Culprit]:
+    found: dict[str, Culprit] = {}
+    for suspect in blame.suspects_found:
+        culprit = culprit_of(suspect, compared)
+        if found.setdefault(culprit.module, culprit) is culprit:
+            add_affected(culprit, suspect, compared, find_rule=len(found) <= _MOST_TRIGGERS)
+            if grafting := compared.alignment.candidate.grafting:
+                add_causes(culprit, grafting)
+    return list(found.values())
+
+
+def _controls(passed: Sequence[Report], changes: list[Difference]) -> list[Report]:
+    """Only a run that differs from the baseline in the same ways shows this one's noise."""
+    return [report for report in passed if report.differences == changes]
 
 
 def _regrouped(compared: Compared) -> set[CallInfo]:
@@ -170,4 +220,4 @@ def _layers(
 
 def _reference(run: RunIndex) -> RunRef:
     info = run.source.info
-    return RunRef(id=info.id, name=info.name, project=info.project)
+    return RunRef(id=info.id, name=info.name, project=info.project, git=info.git)

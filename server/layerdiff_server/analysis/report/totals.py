@@ -36,6 +36,7 @@ class _Distribution:
     exact: int = 0
     kl: float = 0.0
     kl_max: float = 0.0
+    left_out: float = 0.0
     js: float = 0.0
     topk: float = 0.0
     top1: int = 0
@@ -50,6 +51,7 @@ class Totals:
         self.baseline_nonfinite_rows = 0
         self.tokens: set[int] = set()  # the prefix hashes of the compared tokens
         self.output_module = ""
+        self.output_roots = ("", "")  # the baseline's and the candidate's
 
     def add(self, measured: Measured, divergences: dict[MatchedTensor, Divergence]) -> None:
         d = measured.distances
@@ -84,6 +86,8 @@ class Totals:
                 self._peaks[label] = np.maximum(self._peaks.get(label, 0), highest[row_set])
         if output := output_of(divergences):
             self.output_module = output.site.call.label
+            sites = output.match.hypothesis.baseline[0], output.site
+            self.output_roots = sites[0].call.key.root, sites[1].call.key.root
         for node, found in divergences.items():
             self._add_distribution(node.site.call.label, found)
 
@@ -156,6 +160,7 @@ class Totals:
             module=label,
             tokens=found.rows,
             kl_mean=_finite(found.kl / found.rows),
+            kl_mean_upper=_finite((found.kl + found.left_out) / found.rows),
             kl_max=_finite(found.kl_max),
             js_mean=_finite(found.js / found.rows),
             top1_agreement=found.top1 / found.rows,
@@ -172,6 +177,7 @@ class Totals:
             total.exact += int(found.exact[known].sum())
             total.top1 += int(found.top1[known].sum())
             total.kl += float(found.kl[known].sum())
+            total.left_out += float(found.left_out[known].sum())
             total.js += float(found.js[known].sum())
             total.topk += float(found.topk[known].sum())
             total.kl_max = max(total.kl_max, float(found.kl[known].max()))

@@ -65,7 +65,8 @@ def _who(culprits: list[Culprit], findings: list[Finding], compared: Compared) -
     if len(culprits) == 1:
         words = f"{first} adds error beyond rounding."
     if "may_repeat" in culprits[0].signs:
-        words += f" Later layers' {role(first).rpartition('*.')[2].replace('*', 'own code')} could not be judged."
+        part = role(first).rpartition("*.")[2] if not role(first).endswith("*") else "own code"
+        words += f" Later layers' {part} could not be judged."
     return words
 
 

@@ -50,17 +50,18 @@ class _Hiding:
 
     def passes(self) -> dict[str, Any]:
         config = torch._inductor.config
-        first, last = config.post_grad_custom_pre_pass, config.post_grad_custom_post_pass
+        first = _listed(config.post_grad_custom_pre_pass)
+        last = _listed(config.post_grad_custom_post_pass)
 
         def before(graph: Graph) -> None:
             if graph is self._module.graph:
                 self._let_go(graph)
-            if first:
-                first(graph)
+            for theirs in first:
+                theirs(graph)
 
         def after(graph: Graph) -> None:
-            if last:
-                last(graph)
+            for theirs in last:
+                theirs(graph)
             if graph is self._module.graph:
                 self._take_back(graph)
 
@@ -121,3 +122,8 @@ def _base(node: Any) -> Any:
     while node.target in _VIEWS:
         node = node.args[0]
     return node
+
+
+def _listed(setting: Any) -> list[Any]:
+    """Inductor takes one pass, several, or None."""
+    return list(setting) if isinstance(setting, (list, tuple)) else [setting] * bool(setting)

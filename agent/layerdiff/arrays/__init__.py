@@ -1,0 +1,1 @@
+"""Recording with no torch: numpy, JAX and DLPack arrays, and ONNX Runtime."""

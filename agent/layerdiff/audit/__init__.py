@@ -1,0 +1,1 @@
+"""`layerdiff audit`: checks live traffic against itself, and against a reference model."""

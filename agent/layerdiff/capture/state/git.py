@@ -1,0 +1,53 @@
+"""The git state of the program's checkout. Asking takes a while, so no hook may do it."""
+
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from layerdiff_core import limits
+from layerdiff_core.frame import RunInfo
+from layerdiff_core.git_state import GitState
+
+_SECONDS = 1.0  # for each of two commands; an exiting process may be waiting
+# CI checks out a detached head, and names the branch in one of these.
+_BRANCH_VARIABLES = ("GITHUB_HEAD_REF", "GITHUB_REF_NAME", "CI_COMMIT_REF_NAME", "BUILDKITE_BRANCH")
+
+
+def with_git_state(run: RunInfo) -> RunInfo:
+    """Of the checkout that holds the working folder, or else the script. Unchanged with none."""
+    with suppress(OSError, ValidationError):
+        for start in (Path.cwd(), Path(*sys.argv[:1]).absolute()):
+            for folder in (start, *start.parents):
+                if (folder / ".git").exists():
+                    return run.model_copy(update={"git": _state_of(folder)})
+    return run
+
+
+@cache
+def _state_of(checkout: Path) -> GitState | None:
+    head = _git(checkout, "rev-parse", "HEAD", "--abbrev-ref", "HEAD")
+    if not head:
+        return None
+    commit, _, branch = head.partition("\n")
+    if branch == "HEAD":
+        branch = next(filter(None, map(os.environ.get, _BRANCH_VARIABLES)), "")
+    changes = _git(checkout, "status", "--porcelain", "--untracked-files=no")
+    dirty = None if changes is None else bool(changes)
+    return GitState(commit=commit, branch=branch[: limits.NAME_LENGTH], dirty=dirty)
+
+
+def _git(checkout: Path, *words: str) -> str | None:
+    # These options leave the index unlocked, and start no file watcher.
+    command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", "-C", checkout, *words]
+    try:
+        done = subprocess.run(
+            list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return None
+    return None if done.returncode else done.stdout.decode(errors="replace").strip()

@@ -1,0 +1,264 @@
+"""Runs both sides as often as it takes, and stores the result as a comparison."""
+
+import math
+import tempfile
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from layerdiff.isolation.bank import Bank
+from layerdiff.isolation.diagnosis import Diagnosis
+from layerdiff.isolation.planning import module_results, plan_grafts, worst_row
+from layerdiff.isolation.reproducer import set_limit
+from layerdiff.isolation.task import BASELINE, GRAFTED, LOGITS, RESULT, Answer, IsolationError, Task
+from layerdiff.private_run import private_variables
+from layerdiff_client.client import Client
+from layerdiff_core import api, archive, settings, spool
+from layerdiff_core.codec import decode_frame, encode_frame
+from layerdiff_core.events import Goodbye, Grafting
+from layerdiff_core.frame import Frame, StreamInfo
+from layerdiff_core.isolation import ModuleResult, Proof, Recommendation
+from layerdiff_core.replay_plan import chunks_of, plan_replay
+from layerdiff_core.report import CompareOptions, Report
+from layerdiff_core.tags import ASIDE_TAG
+from layerdiff_server.analysis.comparison import Comparison
+from layerdiff_server.analysis.medians import row_medians
+from layerdiff_server.analysis.read.source import HeldRun
+from layerdiff_server.analysis.report.prompts import Prompts
+
+# Runs one side's workload, with a task and these variables.
+Side = Callable[[Task, dict[str, str | None]], None]
+
+EXPECTATIONS = ("quantization",)
+_MOST_REPRODUCERS = 64
+_HARM_MARGIN = 4.0  # the other modules' harms are estimates, and do not add up
+_ROUNDING_MARGIN = 2.0
+_OFF = ("FULL", "FULL_ON_NAN", "SHADOW", "CHECK_OPS", "PERTURB")
+
+
+class Request(NamedTuple):
+    baseline: Side
+    candidate: Side
+    expect: str | None
+    options: CompareOptions
+    name: str
+    reproducers: Path | None
+    progress: Callable[[str], None]
+
+
+def run_isolation(request: Request, client: Client) -> Report:
+    if request.expect not in (None, *EXPECTATIONS):
+        raise ValueError(f"expect is {request.expect!r}. It must be None or 'quantization'.")
+    with tempfile.TemporaryDirectory(prefix="layerdiff-isolate-") as folder:
+        runs = _Isolation(request, Path(folder)).runs()
+    request.progress("Storing the result")
+    ids = []
+    for run in runs:
+        data = archive.write_archive(run.info, map(run.read_frame, run.frame_keys()))
+        ids.append(client.rest.call(api.Run, "POST", "/import", b"".join(data)).id)
+    return client.compare(ids[0], ids[1], noise="", options=request.options)
+
+
+class _Isolation:
+    def __init__(self, request: Request, folder: Path) -> None:
+        self._request, self._folder = request, folder
+        self._problems: set[str] = set()
+
+    def runs(self) -> tuple[HeldRun, HeldRun]:
+        """The baseline, and the grafted candidate with all that was found."""
+        request = self._request
+        self._baseline, kept = self._run("Running the baseline", self._task(BASELINE, "keep"))
+        plain, report = self._compare(
+            self._run("Running the candidate", self._task("plain", "watch"))[0]
+        )
+        _check_comparable(plain, report)
+        self._grafts = plan_grafts(plain.alignment.nodes)
+        task = self._task(GRAFTED, "graft", reads_formats=request.expect is not None)
+        grafted, answer = self._run("Grafting", task)
+        if not answer.errors:
+            raise IsolationError("No tensor could be grafted. Do both sides run the same tokens?")
+        self._found = found = Grafting(
+            baseline=self._baseline.info.id,
+            tokens=sorted(kept.tokens),
+            sites=list(answer.errors),
+            modules=module_results(self._grafts, answer, request.expect is not None),
+            output=report.output and report.output.model_dump(mode="json"),
+        )
+        judged, verdict = self._compare(_with_event(grafted, found))
+        culprits = [culprit.module for culprit in verdict.culprits]
+        self._score_harm(culprits)
+        self._prove(plain, judged, answer, culprits)
+        is_quantized = any(result.accepted for result in found.modules.values())
+        if report.verdict not in ("identical", "within_noise") and not is_quantized:
+            found.doubt = f"the plain comparison gives no pass: {report.summary.rstrip('.')}"
+        if kept.tokens_left_out:
+            found.notes.append(
+                f"Only the first {len(kept.tokens):,} tokens were grafted, and {kept.tokens_left_out:,} "
+                "were not. Raise LAYERDIFF_FULL_BYTES for more."
+            )
+        found.notes += sorted(self._problems)
+        return self._baseline, _with_event(grafted, found)
+
+    def _score_harm(self, culprits: list[str]) -> None:
+        modules = self._found.modules
+        if not len(Bank(self._folder / BASELINE).names(LOGITS)):
+            self._problems.add("The model returns no logits, so no harm was scored.")
+            return
+        harms: dict[str, float] | None = {}
+        if any(result.own_error for result in modules.values()):
+            choices = [path for path, m in modules.items() if m.accepted and path not in culprits]
+            task = self._task("harm", "harm", sequences=self._sequences(), choices=choices)
+            answer = self._run("Scoring harm", task)[1]
+            harms = answer.harm or None
+            if answer.restored:
+                self._recommend(answer.restored)
+        for path, result in modules.items() if harms is not None else ():
+            result.harm = (harms or {}).get(path, 0.0)
+
+    def _recommend(self, paths: list[str]) -> None:
+        task = self._task("restored", "restore", choices=paths)
+        restored = self._run("Trying high precision", task)[1].restored
+        before, after = self._output_error("plain")[0], self._output_error("restored")[0]
+        if restored and before is not None and after is not None:
+            paths = [path for path in paths if path in restored]
+            self._found.recommendation = Recommendation(
+                modules=paths, rules=",".join(paths), kl_before=before, kl_after=after
+            )
+
+    def _prove(
+        self, plain: Comparison, judged: Comparison, grafted: Answer, culprits: list[str]
+    ) -> None:
+        worst = {path: worst_row(self._grafts, grafted, path) for path in culprits}
+        before = after = self._output_error("plain")
+        answer = Answer()
+        if culprits:
+            # A table that is handed wrong positions makes the tensor that its parent is blamed for.
+            for path, node in judged.faults.items():
+                if node.site.key in self._grafts:
+                    self._grafts[node.site.key].owner = path
+                    worst[path] = worst_row(self._grafts, grafted, path)
+            names = {
+                path: worst[path][1] * (n < _MOST_REPRODUCERS) for n, path in enumerate(culprits)
+            }
+            task = self._task(
+                "proof", "prove", culprits=names, reproducers=self._request.reproducers
+            )
+            answer = self._run("Replacing the culprits alone", task)[1]
+            after = self._output_error("proof")
+        modules = self._found.modules
+        others = sum(each.harm or 0 for path, each in modules.items() if path not in culprits)
+        rounding = float(
+            np.linalg.norm(np.nan_to_num(row_medians(plain.expected().evidence.floor)))
+        )
+        is_noise = after[1] is None or after[1] <= _ROUNDING_MARGIN * rounding
+        self._found.proof = Proof(
+            kl_before=before[0],
+            kl_after=after[0],
+            rel_l2_before=before[1],
+            rel_l2_after=after[1],
+            unexplained=not (
+                is_noise or (after[0] is not None and after[0] <= _HARM_MARGIN * others)
+            ),
+        )
+        self._request.progress("Testing causes")
+        banks = Bank(self._folder / BASELINE), Bank(self._folder / GRAFTED)
+        diagnosis = Diagnosis(judged.alignment, self._grafts, *banks)
+        for path in culprits:
+            result, folder = modules.setdefault(path, ModuleResult()), answer.reproducers.get(path)
+            if node := judged.faults.get(path):
+                result.causes = diagnosis.causes(node, folder)
+            if folder and node:
+                # Halfway, in the logarithm, between rounding and the fault.
+                floor = max(2 * node.unit_roundoff, result.format_error or 0)
+                set_limit(folder, math.sqrt(floor * max(min(worst[path][0], 1), floor)))
+                result.reproducer = str(folder)
+
+    def _task(self, name: str, mode: str, **fields: object) -> Task:
+        grafts = getattr(self, "_grafts", {})
+        own = {"name": name, "mode": mode, "folder": self._folder, "grafts": grafts}
+        return Task.model_validate(own | fields)
+
+    def _run(self, stage: str, task: Task) -> tuple[HeldRun, Answer]:
+        request = self._request
+        request.progress(stage)
+        side = "baseline" if task.mode in ("keep", "harm") else "candidate"
+        task.own_folder.mkdir()
+        variables = private_variables(task.own_folder, f"{request.name}-{side}")
+        variables |= {settings.PREFIX + name: None for name in _OFF} | {"LAYERDIFF_TAGS": ASIDE_TAG}
+        getattr(request, side)(task, variables)
+        frames = [path.read_bytes() for path in spool.spooled_frames(task.own_folder)]
+        answer = Answer()
+        for path in task.own_folder.glob("*.json"):
+            answer.join(Answer.model_validate_json(path.read_bytes()))
+        if not frames or not answer.tokens:
+            raise IsolationError(
+                f"The {side} ran no torch model that layerdiff could see. Check that it runs one, "
+                "and that layerdiff is installed in its environment."
+            )
+        self._problems |= answer.problems
+        return HeldRun(frames), answer
+
+    def _compare(self, candidate: HeldRun) -> tuple[Comparison, Report]:
+        comparison = Comparison(self._baseline, candidate, options=self._request.options)
+        for _ in comparison.advance():
+            pass
+        return comparison, comparison.report()
+
+    def _sequences(self) -> list[list[int]]:
+        """The baseline's token ids, each sequence whole, as far as they were kept."""
+        frames = (decode_frame(self._baseline.read_frame(k)) for k in self._baseline.frame_keys())
+        chunks = [c for f in frames for item in f.passes for c in chunks_of(f.stream.id, item)]
+        kept = set(self._found.tokens)
+        parts = (
+            chunk._replace(names=chunk.names[:count], ids=chunk.ids[:count])
+            for chunk in chunks
+            if (count := sum(name in kept for name in chunk.names))
+        )
+        plan = plan_replay(list(parts))
+        whole = {
+            (*script.prefix, *sum(script.steps, ())) for script in plan.scripts if script.causal
+        }
+        longest = [ids for ids in whole if not any(ids == o[: len(ids)] != o for o in whole)]
+        return [] if plan.skipped else sorted(map(list, longest))
+
+    def _output_error(self, name: str) -> tuple[float | None, float | None]:
+        """The mean KL and the relative L2 error of a run's output, over the tokens that it shares."""
+        baseline, other = Bank(self._folder / BASELINE), Bank(self._folder / name)
+        for key in (LOGITS, RESULT):
+            names = np.intersect1d(baseline.names(key), other.names(key))
+            if len(names):
+                expected, got = (bank.rows(key, names)[1].double() for bank in (baseline, other))
+                width = min(expected.shape[1], got.shape[1])  # an engine may pad its vocabulary
+                expected, got = expected[:, :width], got[:, :width]
+                p, q = expected.log_softmax(1), got.log_softmax(1)
+                kl = float(torch.where(p > -torch.inf, p.exp() * (p - q), 0).sum(1).mean())
+                gaps = torch.where(got == expected, 0, got - expected)
+                error = float(gaps.norm() / expected.nan_to_num(0, 0, 0).norm().clamp_min(1e-30))
+                return max(kl, 0.0) if key == LOGITS else None, error
+        return None, None
+
+
+def _check_comparable(plain: Comparison, report: Report) -> None:
+    runs = plain.alignment.baseline, plain.alignment.candidate
+    if any(stream.world_size > 1 for run in runs for stream in run.streams.values()):
+        raise IsolationError("Shards cannot be grafted. Run each side on one rank.")
+    if any(ref.schedule and ref.schedule.graph for run in runs for ref in run.passes):
+        raise IsolationError(
+            "CUDA graphs cannot be grafted. Turn them off, as with --enforce-eager."
+        )
+    if not report.coverage.tokens_compared or (
+        report.floor is None and report.verdict == "inconclusive"
+    ):
+        raise IsolationError(report.summary)
+    if not report.culprits and (reason := Prompts(plain.alignment).why_no_pass()):
+        raise IsolationError(f"The two sides were fed other tokens: {reason}.")
+
+
+def _with_event(run: HeldRun, grafting: Grafting) -> HeldRun:
+    stream = StreamInfo(id=uuid.uuid4().hex, rank=0, world_size=1)
+    last = encode_frame(Frame(run.info, stream, 0, [], [grafting, Goodbye()]))
+    return HeldRun([*map(run.read_frame, run.frame_keys()), last])
