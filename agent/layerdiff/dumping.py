@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.utils.dlpack import from_dlpack
 
 from layerdiff import session
 from layerdiff.arrays.tokens import GivenTokens, tokens_or_warning
@@ -208,7 +209,7 @@ def _as_tensors(value: Any, depth: int = 0) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.name == "bfloat16":
         return torch.from_numpy(np.array(value, order="C").view(np.int16)).view(torch.bfloat16)
     if not isinstance(value, (Tensor, np.ndarray)) and hasattr(value, "__dlpack__"):
-        return torch.from_dlpack(value)
+        return from_dlpack(value)
     if isinstance(value, (bool, int, float, complex, np.generic, np.ndarray)):
         return torch.from_numpy(np.array(value, order="C"))
     if depth < 4 and isinstance(value, Mapping):

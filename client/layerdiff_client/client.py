@@ -200,7 +200,7 @@ class Client:
         if chosen is None or max_size is None or chosen.bytes + _MANIFEST_BYTES <= max_size:
             self._download(f"{run_path(run)}/export", path)
             return None
-        info = RunInfo(**dict(chosen) | {"started_at": chosen.started_at.timestamp()})
+        info = RunInfo.model_validate(dict(chosen) | {"started_at": chosen.started_at.timestamp()})
         thinned = thinned_archive(info, lambda: self.frames(chosen.id), max_size)
         with replacing(path) as file:
             file.write(thinned.data)

@@ -187,7 +187,7 @@ class Regression(ReportModel):
     culprits: list[Culprit]
     failed_checks: list[FailedCheck]  # the first 100
     pending: bool  # more frames have arrived since
-    audit_findings: list[AuditFinding] = []
+    audit_findings: list[AuditFinding] = Field(default_factory=list)
 
 
 class Regressions(Page[Regression]):

@@ -12,21 +12,27 @@ class Gates(BaseModel):
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    max_kl: float | None = Field(None, ge=0, description="the mean KL of the output, in nats")
+    max_kl: float | None = Field(
+        default=None, ge=0, description="the mean KL of the output, in nats"
+    )
     min_top1: float | None = Field(
-        None, ge=0, le=1, description="the share of positions with the same top token"
+        default=None, ge=0, le=1, description="the share of positions with the same top token"
     )
     max_perplexity_ratio: float | None = Field(
-        None, ge=1, description="the candidate's perplexity over the baseline's, such as 1.01"
+        default=None,
+        ge=1,
+        description="the candidate's perplexity over the baseline's, such as 1.01",
     )
     max_logprob_diff: float | None = Field(
-        None, ge=0, description="the mean change in log p of the tokens that came next"
+        default=None, ge=0, description="the mean change in log p of the tokens that came next"
     )
     max_token_logprob_diff: float | None = Field(
-        None, ge=0, description="the largest change in log p of one such token"
+        default=None, ge=0, description="the largest change in log p of one such token"
     )
     max_sequence_ratio: float | None = Field(
-        None, ge=1, description="each sequence's importance ratio and its inverse, such as 1.2"
+        default=None,
+        ge=1,
+        description="each sequence's importance ratio and its inverse, such as 1.2",
     )
 
     def limits(self) -> dict[str, float]:

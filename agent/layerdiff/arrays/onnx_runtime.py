@@ -91,12 +91,9 @@ class RecordedSession:
                 is_logits = name in main and self._has_logits(main)
                 tensors[name] = builder.add_tensor(values[name], is_logits)
             made = [tensors[name] for name in writes[:1]]
-            if (
-                not scope.path
-                and main
-                and not np.array_equal(results.get(main[0]), values[main[0]])
-            ):
-                made = [builder.add_tensor(results.get(main[0], values[main[0]]))]
+            if not scope.path and main and main[0] in results:
+                is_same = np.array_equal(results[main[0]], values[main[0]])
+                made = made if is_same else [builder.add_tensor(results[main[0]])]
             numbers[scope.path] = len(builder.calls)
             inputs = tuple((str(slot), tensors[name]) for slot, name in enumerate(reads))
             outputs = tuple(("0", tensor) for tensor in made)

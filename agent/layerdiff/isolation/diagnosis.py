@@ -1,8 +1,10 @@
 """Gathers what is known of a culprit, and names its cause."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 from safetensors.torch import load_file
 
 from layerdiff.isolation.bank import Bank
@@ -42,7 +44,7 @@ class Diagnosis:
         names = names[found]
         is_wrong, wrong = self._grafted.rows(key, names)
         got = expected.double().clone()
-        got[is_wrong] = wrong.double()
+        got[torch.from_numpy(is_wrong)] = wrong.double()
         at = np.searchsorted(self._tokens["name"], names).clip(max=len(self._tokens) - 1)
         tokens = self._tokens[at]
         if (tokens["name"] != names).any():  # rows of samples, such as images
@@ -66,7 +68,7 @@ class Diagnosis:
         return find_causes(case)
 
     def _other_weights(self, node: MatchedTensor) -> Cause | None:
-        """From the weights' fingerprints: the candidate has here what the baseline has elsewhere."""
+        """By fingerprints: the candidate has here what the baseline has elsewhere."""
         call, names = node.site.call, self._alignment.names
         ours = self._alignment.candidate.model(call.key.root)
         if ours is None or node.owner is not call:
@@ -87,7 +89,8 @@ class Diagnosis:
                     swapped = (
                         back and _distance(back, theirs.weights[f"{module}.{name}"]) < right / 8
                     )
-                    words = f"its {name} is {'swapped with' if swapped else 'the one of'} {nearest.rpartition('.')[0]}"
+                    how = "swapped with" if swapped else "the one of"
+                    words = f"its {name} is {how} {nearest.rpartition('.')[0]}"
                     return Cause(
                         pattern="swapped_weights" if swapped else "weights_of_another_module",
                         description=words,
@@ -103,7 +106,7 @@ def _distance(ours: Fingerprint, theirs: Fingerprint) -> float:
 
 
 def _head_sizes(model: ModelDescription) -> list[int]:
-    places = [*model.attributes.values(), model.config]
+    places: list[dict[str, Any]] = [*model.attributes.values(), model.config]
     sizes = {place.get(name) for place in places for name in _HEAD_SIZES if name in place}
     return sorted(size for size in sizes if type(size) is int and size > 1) or [128, 64, 32, 16]
 

@@ -86,10 +86,15 @@ class _Isolation:
             tokens=sorted(kept.tokens),
             sites=list(answer.errors),
             modules=module_results(self._grafts, answer, request.expect is not None),
-            output=report.output and report.output.model_dump(mode="json"),
+            output=report.output.model_dump(mode="json") if report.output else None,
         )
         judged, verdict = self._compare(_with_event(grafted, found))
         culprits = [culprit.module for culprit in verdict.culprits]
+        # A table that is handed wrong positions makes the tensor that its parent is blamed for.
+        for path, fault in judged.faults.items():
+            if fault.site.key in self._grafts:
+                self._grafts[fault.site.key].owner = path
+        found.modules = module_results(self._grafts, answer, request.expect is not None)
         self._score_harm(culprits)
         self._prove(plain, judged, answer, culprits)
         is_quantized = any(result.accepted for result in found.modules.values())
@@ -97,8 +102,8 @@ class _Isolation:
             found.doubt = f"the plain comparison gives no pass: {report.summary.rstrip('.')}"
         if kept.tokens_left_out:
             found.notes.append(
-                f"Only the first {len(kept.tokens):,} tokens were grafted, and {kept.tokens_left_out:,} "
-                "were not. Raise LAYERDIFF_FULL_BYTES for more."
+                f"Only the first {len(kept.tokens):,} tokens were grafted, and "
+                f"{kept.tokens_left_out:,} were not. Raise LAYERDIFF_FULL_BYTES for more."
             )
         found.notes += sorted(self._problems)
         return self._baseline, _with_event(grafted, found)
@@ -111,7 +116,13 @@ class _Isolation:
         harms: dict[str, float] | None = {}
         if any(result.own_error for result in modules.values()):
             choices = [path for path, m in modules.items() if m.accepted and path not in culprits]
-            task = self._task("harm", "harm", sequences=self._sequences(), choices=choices)
+            task = self._task(
+                "harm",
+                "harm",
+                sequences=self._sequences(),
+                choices=choices,
+                culprits=dict.fromkeys(culprits, 0),
+            )
             answer = self._run("Scoring harm", task)[1]
             harms = answer.harm or None
             if answer.restored:
@@ -136,11 +147,6 @@ class _Isolation:
         before = after = self._output_error("plain")
         answer = Answer()
         if culprits:
-            # A table that is handed wrong positions makes the tensor that its parent is blamed for.
-            for path, node in judged.faults.items():
-                if node.site.key in self._grafts:
-                    self._grafts[node.site.key].owner = path
-                    worst[path] = worst_row(self._grafts, grafted, path)
             names = {
                 path: worst[path][1] * (n < _MOST_REPRODUCERS) for n, path in enumerate(culprits)
             }
@@ -226,7 +232,7 @@ class _Isolation:
         return [] if plan.skipped else sorted(map(list, longest))
 
     def _output_error(self, name: str) -> tuple[float | None, float | None]:
-        """The mean KL and the relative L2 error of a run's output, over the tokens that it shares."""
+        """The mean KL and the relative L2 error of a run's output, over shared tokens."""
         baseline, other = Bank(self._folder / BASELINE), Bank(self._folder / name)
         for key in (LOGITS, RESULT):
             names = np.intersect1d(baseline.names(key), other.names(key))

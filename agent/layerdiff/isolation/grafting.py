@@ -22,7 +22,7 @@ from layerdiff.isolation.task import BASELINE, GRAFTED, Graft, Task
 _REMEMBERED = 32  # grafted tensors that a later call may pass on
 
 
-class _Writer(Watcher):
+class Writer(Watcher):
     """What outlives a pass, such as a cached table or the caller's input, is put back after it."""
 
     def __init__(self, task: Task) -> None:
@@ -67,7 +67,7 @@ class _Writer(Watcher):
             target.copy_(values)
 
 
-class Grafter(_Writer):
+class Grafter(Writer):
     """Measures each planned tensor against the baseline's, and then hands on the baseline's."""
 
     def __init__(self, task: Task) -> None:
@@ -228,7 +228,7 @@ class Prover(Grafter):
             self.undo(count)
 
 
-class Restorer(_Writer):
+class Restorer(Writer):
     """Gives the chosen linear layers the baseline's weights, by computing their outputs anew."""
 
     def __init__(self, task: Task) -> None:

@@ -1,7 +1,8 @@
 """The KL that each module's own error causes, from a few backward passes of the baseline.
 
 With δ that error at a token, and g the gradient there of the logits along a direction drawn from
-the output's Fisher information, the KL is about ½·E[(g·δ)²].
+the output's Fisher information, the KL is about ½·E[(g·δ)²]. That leaves out how a fault's
+errors add up over tokens, so the worst culprits' errors are also put into a forward pass.
 """
 
 from collections import defaultdict
@@ -22,14 +23,16 @@ from layerdiff.capture.trace.tape import main_tensor
 from layerdiff.checks.structure import Copier
 from layerdiff.isolation.bank import Bank
 from layerdiff.isolation.formats import as_linear
-from layerdiff.isolation.keeping import Watcher
+from layerdiff.isolation.grafting import Writer
+from layerdiff.isolation.keeping import matrix_of
 from layerdiff.isolation.task import BASELINE, GRAFTED, Task
 
 _PROBES = 5
+_MEASURED = 6  # culprits
 _RESTORED = 10  # modules to keep in high precision
 
 
-class HarmScorer(Watcher):
+class HarmScorer(Writer):
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         self._baseline, self._grafted = Bank(task.folder / BASELINE), Bank(task.folder / GRAFTED)
@@ -42,6 +45,7 @@ class HarmScorer(Watcher):
         self._errors: list[tuple[str, GradientEdge, Seen, Tensor]] | None = None
         self._inputs: dict[str, Tensor] = {}
         self._done = False
+        self._injected: str | None = None  # the module whose error this pass is given
 
     def prepare(self, root: Module) -> Any:
         """Score at the model's first call, which shows how it is called. Return the hook."""
@@ -83,7 +87,9 @@ class HarmScorer(Watcher):
         assert self._errors is not None
         names = self.names_of(seen)
         for key in self._by_site[seen.key]:
-            graft, (found, got) = self.task.grafts[key], self._grafted.rows(key, names)
+            if self._injected not in (None, (graft := self.task.grafts[key]).owner):
+                continue
+            found, got = self._grafted.rows(key, names)
             if not found.any():
                 continue
             gaps = got.float() - self._baseline.expected(graft, names[found])[1].float()
@@ -93,8 +99,12 @@ class HarmScorer(Watcher):
             gaps = gaps[:, start : start + seen.width]
             delta = torch.zeros(len(names), seen.width)
             delta[torch.from_numpy(found), graft.start : graft.start + gaps.shape[1]] = gaps
-            edge = get_gradient_edge(seen.tensor.requires_grad_())
-            self._errors.append((graft.owner, edge, seen, delta.to(seen.tensor.device)))
+            delta = delta.to(seen.tensor.device)
+            if self._injected is None:
+                edge = get_gradient_edge(seen.tensor.requires_grad_())
+                self._errors.append((graft.owner, edge, seen, delta))
+            else:
+                self.write(seen, (matrix_of(seen) + delta).to(seen.tensor.dtype))
 
     def _score(self, root: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         no_cache = {"use_cache": False} if config_of(root) is not None else {}
@@ -104,15 +114,30 @@ class HarmScorer(Watcher):
         with torch.inference_mode(False), torch.enable_grad(), using_tape(None):
             calls: list[tuple[Any, Any]] = [
                 ((torch.tensor([ids], device=device),), no_cache) for ids in self.task.sequences
-            ] or [Copier(torch.clone, torch.clone)((args, kwargs))]
-            for own_args, own_kwargs in calls:
-                self._errors = []
-                logits = main_tensor(root(*own_args, **own_kwargs))
-                if logits is not None and self._errors:
-                    positions += logits.numel() // logits.shape[-1]
+            ] or [(args, kwargs)]
+            outputs = []
+            for call in calls:
+                logits = self._logits(root, call)
+                outputs.append(logits.detach().float().log_softmax(-1))
+                positions += logits.numel() // logits.shape[-1]
+                if self._errors:
                     self._add_harms(logits, sums)
+            for owner in sorted(self.task.culprits, key=lambda path: -sums[path])[:_MEASURED]:
+                self._injected, sums[owner] = owner, 0.0
+                for call, p in zip(calls, outputs, strict=True):
+                    with torch.no_grad():
+                        q = self._logits(root, call).float().log_softmax(-1)
+                    gaps = torch.where(p > -torch.inf, p.exp() * (p - q + (q - p).expm1()), 0)
+                    sums[owner] += 2 * float(gaps.sum())
         self.answer.harm = {owner: total / positions / 2 for owner, total in sums.items()}
         self._save_weights(root)
+
+    def _logits(self, root: Module, call: tuple[Any, Any]) -> Tensor:
+        self._errors = []
+        args, kwargs = Copier(torch.clone, torch.clone)(call)
+        if (logits := main_tensor(root(*args, **kwargs))) is None:
+            raise ValueError("it returns no logits")
+        return logits
 
     def _add_harms(self, logits: Tensor, sums: dict[str, float]) -> None:
         assert self._errors is not None

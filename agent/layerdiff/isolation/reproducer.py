@@ -17,10 +17,10 @@ from layerdiff.checks.copies import has_own_operators
 from layerdiff.checks.reproducer import Source
 
 _WEIGHT_BYTES = 2 << 30
-_SCRIPT = '''"""Replays a call that `layerdiff isolate` found at fault. Exits with 1 while it is wrong.
+_SCRIPT = '''"""Replays a call that layerdiff found at fault. Exits with 1 while it is wrong.
 
     python replay.py                  # builds the module from its class, with the saved weights
-    python replay.py MODULE:FUNCTION  # takes it, weights and all, from the model that FUNCTION makes
+    python replay.py MODULE:FUNCTION  # takes it, weights and all, from the model FUNCTION makes
 
 Use the second form if the fault is in the weights, or in a patch that your program applies.
 """

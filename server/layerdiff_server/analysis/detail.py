@@ -1,5 +1,6 @@
 """A closer look at one module: its neighbours in the graph, and its whole tensors."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +9,15 @@ from numpy.typing import NDArray
 
 from layerdiff_core.codec import decode_frame
 from layerdiff_core.frame import FrameKey
-from layerdiff_core.records import Layout
+from layerdiff_core.records import TOKEN, ContextValue, Layout
+from layerdiff_core.rows import Rows
 from layerdiff_server.analysis.align.alignment import Alignment
 from layerdiff_server.analysis.align.blocks import places_of
+from layerdiff_server.analysis.align.pairing import TokenPair
 from layerdiff_server.analysis.read.run_index import RunIndex
 from layerdiff_server.analysis.read.sites import entries_and_exits
 from layerdiff_server.analysis.read.source import RunSource
+from layerdiff_server.analysis.report.tiling import column_table
 
 _FRAMES_SEARCHED = 16
 _MOST_ELEMENTS = 16_000_000
@@ -21,13 +25,20 @@ _MOST_ELEMENTS = 16_000_000
 
 @dataclass(eq=False)
 class WholePair:
-    positions: NDArray[np.int32]
-    token_ids: NDArray[np.int32]
+    columns: Rows  # as a tile's, with these requests and contexts
+    requests: list[str]
+    contexts: list[dict[str, ContextValue]]
     baseline: NDArray[Any]  # [tokens, width]
     candidate: NDArray[Any]
 
 
-def neighbours(source: RunSource, module: str) -> tuple[list[str], list[str]]:
+@dataclass(frozen=True)
+class Neighbour:
+    module: str
+    own_code: bool  # the tensor is made or read inside it, and is not its input or output
+
+
+def neighbours(source: RunSource, module: str) -> tuple[list[Neighbour], list[Neighbour]]:
     """The modules that made its inputs, and those that take its output."""
     for key in sorted(FrameKey(*key) for key in source.frame_keys())[:_FRAMES_SEARCHED]:
         for item in decode_frame(source.read_frame(key)).passes:
@@ -36,30 +47,41 @@ def neighbours(source: RunSource, module: str) -> tuple[list[str], list[str]]:
     return [], []
 
 
-def _neighbours(layout: Layout, module: str) -> tuple[list[str], list[str]]:
+def _neighbours(layout: Layout, module: str) -> tuple[list[Neighbour], list[Neighbour]]:
     calls = layout.calls
-    producers: dict[int, int] = {}
+    makers: dict[int, Neighbour | None] = {}
     for index, is_output in entries_and_exits(layout):
+        maker = index if is_output else calls[index].parent
         for _, tensor in calls[index].outputs if is_output else calls[index].inputs:
-            producers.setdefault(tensor, index if is_output else calls[index].parent)
+            makers.setdefault(
+                tensor, Neighbour(calls[maker].module, not is_output) if maker >= 0 else None
+            )
     own = next(call for call in calls if call.module == module)
     made = {tensor for _, tensor in own.outputs}
-    inputs = [calls[producers[t]].module for _, t in own.inputs if producers[t] >= 0]
-    consumers = [call.module for call in calls if made & {tensor for _, tensor in call.inputs}]
-    if not consumers and own.parent >= 0:  # its parent's own code takes it
-        consumers = [calls[own.parent].module]
-    return tuple([m for m in dict.fromkeys(names) if m != module] for names in (inputs, consumers))  # type: ignore[return-value]
+    inputs = [maker for _, tensor in own.inputs if (maker := makers[tensor])]
+    readers = [Neighbour(c.module, False) for c in calls if made & {t for _, t in c.inputs}]
+    if not readers and own.parent >= 0:
+        readers = [Neighbour(calls[own.parent].module, True)]
+    before, after = (
+        [n for n in dict.fromkeys(each) if n.module != module] for each in (inputs, readers)
+    )
+    return before, after
 
 
-def whole_pair(baseline: RunSource, candidate: RunSource, module: str) -> WholePair | None:
+def whole_pair(
+    baseline: RunSource,
+    candidate: RunSource,
+    module: str,
+    module_map: Mapping[str, str | list[str]],
+) -> WholePair | None:
     """The module's main output for the first tokens that both runs kept whole."""
     reference, run = RunIndex(baseline), RunIndex(candidate)
     kept: list[bool] = []
     reference.scan(lambda frame: kept.append(any(item.whole for item in frame.passes)))
     if not any(kept):
         return None
-    alignment = Alignment(reference, run, {})
-    found: list[tuple[np.void, NDArray[Any], NDArray[Any]]] = []
+    alignment = Alignment(reference, run, module_map)
+    found: list[tuple[TokenPair, NDArray[Any], NDArray[Any]]] = []
     for token_pairs in alignment.advance():
         ours, theirs = alignment.gather(token_pairs)
         node = next(
@@ -78,15 +100,16 @@ def whole_pair(baseline: RunSource, candidate: RunSource, module: str) -> WholeP
                     np.concatenate([s.whole[p] for p in ps])
                     for s, ps in ((theirs, other), (ours, mine))
                 ]
-                found.append((token_pair.candidate[0].token, *rows))  # type: ignore[arg-type]
+                found.append((token_pair, rows[0], rows[1]))
         if found and len(found) * len(found[0][1]) >= _MOST_ELEMENTS:
             found = found[: max(_MOST_ELEMENTS // len(found[0][1]), 1)]
             break
     if not found:
         return None
+    pairs = [pair for pair, _, _ in found]
+    tokens = np.array([pair.candidate[0].token for pair in pairs], TOKEN)
     return WholePair(
-        positions=np.array([token["position"] for token, _, _ in found], np.int32),
-        token_ids=np.array([token["id"] for token, _, _ in found], np.int32),
+        *column_table(pairs, tokens, None),
         baseline=np.stack([row for _, row, _ in found]),
         candidate=np.stack([row for _, _, row in found]),
     )

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from dataclasses import asdict
 from hashlib import sha256
 from typing import Any
@@ -14,24 +15,30 @@ from layerdiff_server.dashboard import assets
 from layerdiff_server.dashboard.compared import Compared, Pair, open_comparison
 from layerdiff_server.dashboard.grid.folding import fold_lines
 from layerdiff_server.dashboard.grid.query import GridQuery
+from layerdiff_server.dashboard.views.answer import Grid
 from layerdiff_server.web.dependencies import Reader
 
 router = APIRouter()
 
+_VIEW = {"metric", "error", "view", "fold", "modules"}
+_TOKEN_FILTERS = {"request", "phase", "rank", "context"}
 _ENTRY = "pages/compare/exported.js"
 _CELLS = 60_000  # in each saved heatmap, which keeps the file small enough to attach to a ticket
 _LEAST_COLUMNS, _MOST_COLUMNS, _MOST_ROWS = 24, 300, 2000
 
 
 @router.get("/export/comparison.html", response_class=HTMLResponse, tags=["comparisons"])
-def export_comparison(ctx: Reader, pairing: Pair) -> Response:
+def export_comparison(ctx: Reader, pairing: Pair, query: Grid) -> Response:
     """The comparison page as one self-contained file. Waits for the comparison."""
     compared = open_comparison(ctx.store, pairing, ctx.comparer.wait(pairing))
-    headers = {"Content-Disposition": 'attachment; filename="comparison.html"'}
-    return HTMLResponse(_document(compared), headers=headers)
+    names = (
+        re.sub(r"[^A-Za-z0-9_-]+", "_", run.name) for run in (pairing.candidate, pairing.baseline)
+    )
+    headers = {"Content-Disposition": f'attachment; filename="{"-vs-".join(names)}.html"'}
+    return HTMLResponse(_document(compared, query), headers=headers)
 
 
-def _saved_heatmaps(compared: Compared) -> dict[str, Any]:
+def _saved_heatmaps(compared: Compared, asked: GridQuery) -> dict[str, Any]:
     """Every view and metric with a row for each module. The page folds them itself."""
     modules, marked = compared.subject.sheet.modules, compared.subject.marked
     lines = fold_lines(modules, range(len(modules)), GridQuery(), marked)
@@ -42,14 +49,26 @@ def _saved_heatmaps(compared: Compared) -> dict[str, Any]:
         for metric in measures:
             for view in ("tokens", "steps", "types"):
                 choice = {"view": view, "error": error, "metric": metric, "fold": "none"}
-                query = GridQuery.model_validate({**choice, "width": width, "height": _MOST_ROWS})
+                query = GridQuery.model_validate(
+                    {
+                        **choice,
+                        **asked.model_dump(include=_TOKEN_FILTERS),
+                        "width": width,
+                        "height": _MOST_ROWS,
+                    }
+                )
                 heatmap = asdict(compared.heatmap(query))
                 saved[f"{view}/{error}/{metric}"] = {**heatmap, "unfolded": unfolded}
     return saved
 
 
-def _document(compared: Compared) -> str:
-    saved = {"report": compared.report, "heatmaps": _saved_heatmaps(compared)}
+def _document(compared: Compared, query: GridQuery) -> str:
+    saved = {
+        "report": compared.report,
+        "heatmaps": _saved_heatmaps(compared, query),
+        "view": query.model_dump(include=_VIEW, exclude_defaults=True),
+        "filters": query.model_dump(include=_TOKEN_FILTERS, exclude_defaults=True),
+    }
     data = to_json(saved, inf_nan_mode="null").decode().replace("<", "\\u003c")
     imports = json.dumps({"imports": {p: _module_url(p) for p in assets.module_closure(_ENTRY)}})
     start = f'import "{_ENTRY}";'

@@ -10,6 +10,7 @@ from html import escape
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse
 
+from layerdiff_core import settings
 from layerdiff_server.dashboard import assets
 from layerdiff_server.web.dependencies import Reader
 
@@ -43,27 +44,32 @@ def sign_in_page(request: Request, message: str) -> Response:
 <input type="password" name="token" aria-label="Token" placeholder="Token" required autofocus>
 <button class="primary">Sign in</button>
 </form></body>"""
-    return _document("", body, status=401)
+    return _document(request, "", body, status=401)
 
 
-def _page(name: str) -> Callable[[Reader], Response]:
-    def page(ctx: Reader) -> Response:
+def _page(name: str) -> Callable[[Request, Reader], Response]:
+    def page(request: Request, ctx: Reader) -> Response:
         modules = assets.module_closure(f"pages/{name}/page.js")
         head = "".join(f'<link rel="modulepreload" href="{_static(path)}">' for path in modules)
         head += f'\n<script type="module" src="{_static(modules[0])}"></script>'
         if "lib/plot.js" in modules:
-            head += f'\n<script id="plotly" defer src="{_static(assets.PLOTLY)}"></script>'
+            head += (
+                f'\n<link id="plotly" rel="preload" as="script" href="{_static(assets.PLOTLY)}">'
+            )
         admin = " data-admin" if ctx.identity.allows("admin") else ""
+        admin += " data-own-store" * (settings.text("DIR") is not None)
         body = f"""<body data-project="{escape(ctx.project)}"{admin}>
 <noscript>The dashboard needs JavaScript. <code>layerdiff compare</code> does not.</noscript>
 </body>"""
-        return _document(head, body)
+        return _document(request, head, body)
 
     return page
 
 
-def _document(head: str, body: str, status: int = 200) -> Response:
+def _document(request: Request, head: str, body: str, status: int = 200) -> Response:
     styles = "".join(f'<link rel="stylesheet" href="{_static(path)}">' for path in assets.STYLES)
+    # Under a prefix with no final slash, relative addresses miss. This script then mends that.
+    root = escape(request.scope["root_path"])
     content = f"""<!doctype html>
 <html lang="en">
 <head>
@@ -71,7 +77,7 @@ def _document(head: str, body: str, status: int = 200) -> Response:
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>layerdiff</title>
 <link rel="icon" href="{_static("icon.svg")}">
-<script src="{_static("first-paint.js")}"></script>
+<script src="{root + "/" if root else ""}{_static("first-paint.js")}" data-root="{root}"></script>
 {styles}
 {head}
 </head>

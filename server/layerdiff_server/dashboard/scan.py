@@ -13,8 +13,11 @@ import numpy as np
 from layerdiff_core.codec import decode_frame
 from layerdiff_core.events import TokenTexts
 from layerdiff_core.frame import Frame, FrameKey
+from layerdiff_server.analysis.health.scan import HealthScan
 from layerdiff_server.analysis.read.source import RunSource
-from layerdiff_server.dashboard.grid.activations import PLANES, first_nonfinite, pass_parts
+from layerdiff_server.analysis.tile import CellState
+from layerdiff_server.dashboard.grid.activations import PLANES, pass_parts
+from layerdiff_server.dashboard.grid.cells import module_planes
 from layerdiff_server.dashboard.grid.heatmap import Subject
 from layerdiff_server.dashboard.grid.measures import Array
 from layerdiff_server.dashboard.grid.sheet import STATE, Part, Sheet
@@ -54,7 +57,8 @@ class RunScan:
         self.unmapped: list[str] = []
         self.frames = 0
         self._seen: set[FrameKey] = set()
-        self._parts: list[tuple[FrameKey, Part, tuple[int, int, int] | None]] = []
+        self._parts: list[tuple[FrameKey, Part]] = []
+        self._health = HealthScan()
         self._classes: dict[str, str] = {}
         self._unmapped: set[str] = set()
         self._texts: dict[int, str] = {}
@@ -82,28 +86,31 @@ class RunScan:
                 self._classes.update(each.classes)
                 self._unmapped |= each.unmapped
             if part.modules and len(part.columns):
-                found.append((batch[0].key, self._spill.keep(part), first_nonfinite(part)))
+                found.append((batch[0].key, self._spill.keep(part)))
         self._parts += found
         for frame in batch:
             self._seen.add(frame.key)
+            self._health.add(frame)
             for event in frame.events:
                 if isinstance(event, TokenTexts):
                     self._texts.update(event.texts)
 
     def _publish(self) -> None:
         self._parts.sort(key=lambda entry: entry[0])
-        subject = Subject(Sheet([part for _, part, _ in self._parts]))
+        subject = Subject(Sheet([part for _, part in self._parts]))
         subject.classes, subject.texts = dict(self._classes), dict(self._texts)
-        firsts = [
-            (first[0], modules[first[1]], span.start + first[2])
-            for (*_, first), (_, modules, span) in zip(
-                self._parts, subject.sheet.spans(), strict=True
-            )
-            if first
-        ]
-        if firsts:
-            _, module, subject.marked_token = min(firsts)
-            subject.marked = [subject.sheet.modules[module]]
+        first = next(iter(self._health.nonfinite.values()), None)
+        if first is not None:
+            columns = subject.sheet.columns
+            there = (columns["step"] == first.step) & (columns["rank"] == (first.rank or 0))
+            there &= (columns["position"] == first.position) | (first.position is None)
+            if first.module in subject.sheet.module_index:
+                broken = (
+                    module_planes(subject.sheet, first.module, ())[STATE] == CellState.NONFINITE
+                )
+                there &= broken | ~(there & broken).any()
+            if there.any():
+                subject.marked, subject.marked_token = [first.module], int(there.argmax())
         self.subject, self.frames = subject, len(self._seen)
         self.unmapped = sorted(self._unmapped - set(subject.sheet.modules))
 

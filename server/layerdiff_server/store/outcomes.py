@@ -105,7 +105,7 @@ def passed_before(store: Store, pairing: Pairing) -> list[Report]:
     """Of the latest runs that began before the candidate, and passed under the same setup."""
     query = (
         select(reports.c.report)
-        .join(comparisons)
+        .join_from(reports, comparisons)
         .join(runs, runs.c.pk == comparisons.c.candidate_pk)
         .where(comparisons.c.setup == pairing.key, comparisons.c.verdict == "within_noise")
         .where(comparisons.c.analysis_version == ANALYSIS_VERSION)

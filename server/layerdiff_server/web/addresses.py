@@ -3,6 +3,7 @@
 from urllib.parse import unquote
 
 from fastapi import Request
+from fastapi.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from layerdiff_server.web.problems import problem
@@ -22,7 +23,8 @@ class Addresses:
             raw_path = scope["raw_path"].partition(b"?")[0]
             path = "/".join(map(_segment, raw_path.decode(errors="replace").split("/")))
             if path == self.prefix:
-                path += "/"
+                query = scope["query_string"].decode("latin-1")
+                respond, path = RedirectResponse(f"{path}/?{query}".rstrip("?")), path + "/"
             # Some proxies strip the prefix and some do not.
             has_prefix = path.startswith(f"{self.prefix}/")
             scope.update(path=path if has_prefix else self.prefix + path, root_path=self.prefix)

@@ -40,13 +40,17 @@ def _sign_in(request: Request) -> Response:
     gate: Gate = request.app.state.gate
     secret = request.query_params["token"].strip()
     identity = gate.by_code(secret) or gate.by_token(secret)
-    if identity is None:
+    session = request.cookies.get(access.cookie_name(request))
+    # A link that works once is often opened again, by the person whom it signed in.
+    if identity is None and not (session and gate.by_session(session)):
         raise UnauthorizedError(access.WRONG_TOKEN)
-    access.require_scope(identity, ("read",))
     # With one leading slash and no backslash, the address cannot lead to another site.
     path = "/" + quote(request.scope["path"].lstrip("/"), safe="/%")
     query = urlencode([item for item in request.query_params.multi_items() if item[0] != "token"])
     response = RedirectResponse(f"{path}?{query}" if query else path, 303)
+    if identity is None:
+        return response
+    access.require_scope(identity, ("read",))
     response.set_cookie(
         access.cookie_name(request),
         gate.start_session(identity),

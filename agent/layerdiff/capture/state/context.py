@@ -87,7 +87,7 @@ def difference(base: Mapping[str, ContextValue], values: Mapping[str, ContextVal
 
 
 def _plain(value: Any) -> ContextValue:
-    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if _is_tensor(value):
         if not value.is_cpu or value.numel() != 1:  # reading it would wait for the device
             return f"tensor{list(value.shape)}"
         value = value.item()
@@ -100,6 +100,10 @@ def _plain(value: Any) -> ContextValue:
     if isinstance(value, float) and math.isfinite(value):
         return float(value)
     return _text(value)
+
+
+def _is_tensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _text(value: object) -> str:

@@ -56,7 +56,7 @@ class _Attention:
         scores = (q @ k.transpose(1, 2) * recipe.scale / self._size**0.5).masked_fill(
             ~visible, -torch.inf
         )
-        return (scores.softmax(-1) @ v).transpose(0, 1).flatten(1).double()
+        return torch.matmul(scores.softmax(-1), v).transpose(0, 1).flatten(1).double()
 
     def _from_theta(self, theta: float, size: int, positions: Tensor | None = None) -> Tensor:
         rates = theta ** -(torch.arange(0, size - 1, 2) / size)

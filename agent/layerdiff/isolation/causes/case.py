@@ -40,7 +40,8 @@ class Case:
         sizes = torch.maximum(self.expected.norm(dim=1), self.got.norm(dim=1)).clamp_min(1e-30)
         errors = (self.got - self.expected).norm(dim=1) / sizes
         usual = errors[errors >= errors.max() / 8].median()
-        return ((errors >= _AFFECTED * usual) / sizes)[:, None]
+        weights: Tensor = (errors >= _AFFECTED * usual) / sizes
+        return weights[:, None]
 
     @property
     def affected(self) -> Tensor:

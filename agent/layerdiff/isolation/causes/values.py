@@ -47,8 +47,8 @@ def gains_and_offsets(case: Case) -> Iterator[Cause]:
             guess = case.expected + basis * values
             if size == 1:  # so many numbers fit anything, so other rows must confirm them
                 even = (case.affected.cumsum(0) % 2 == 0) & case.affected
-                halves = (_fitted(case, basis, 1, rows) for rows in (case.affected & ~even, even))
-                guess = case.expected + basis * torch.where(even[:, None], *halves)
+                a, b = (_fitted(case, basis, 1, rows) for rows in (case.affected & ~even, even))
+                guess = case.expected + basis * torch.where(even[:, None], a, b)
             each = values[::size]
             units = torch.nonzero(each.abs() > each.abs().max() / 5)[:, 0].tolist()
             amount = float(each[units].mean()) + (kind == "gain")

@@ -104,7 +104,7 @@ def _ranks_are_replicas(run: RunIndex) -> bool:
 def _results(item: Pass) -> NDArray[np.float32]:
     """For each token, the sketch of the last row that the pass made for it, other than logits."""
     results = np.zeros((len(item.tokens), BUCKETS), np.float32)
-    waiting, axes = np.ones(len(item.tokens), bool), set()
+    waiting, axes = np.ones(len(item.tokens), bool), set[int]()
     for index, is_output in reversed(entries_and_exits(item.layout)):
         for _, tensor in item.layout.calls[index].outputs[:1] if is_output else ():
             spec = item.layout.tensors[tensor]

@@ -27,13 +27,13 @@ class ModuleNames:
             (re.compile(re.escape(path).replace(r"\*", r"([^.]+(?:\.[^.]+)*?)", 4)), targets)
             for path, targets in given.items()
         ]
+        self._inferred: dict[str, list[str]] = {}
         ours, theirs = _places(candidate), _places(baseline)
         self.roots: dict[str, set[str]] = {}
         self._prefixes: dict[tuple[str, str], tuple[str, str]] = {}
         for root, places in ours.items():
             self._pair_root(root, places, theirs, set(ours))
         self._counterparts: dict[CallInfo, list[CallInfo]] = {}
-        self._inferred: dict[str, list[str]] = {}
         self._keys = _shared_context_keys(baseline, candidate)
         self._baseline = {self._plain(key): call for key, call in baseline.calls.items()}
 

@@ -157,6 +157,8 @@ class Judge:
         if after_fault and node.mixes_rows:
             coherent = self._cancellation(node)
             usual, worst = np.maximum(usual, worst / noise.ONE_BAD_ROW) * coherent, worst * coherent
+        if after_fault:  # an input that is far off says little about the output
+            usual, worst = (e * (1 + np.minimum(e / noise.FAR_OFF, 4) ** 2) for e in (usual, worst))
         if measured is not None:
             worst = np.maximum(worst, measured.worst / noise.ONE_BAD_ROW)
         predicted = np.hypot(usual, floor)

@@ -51,6 +51,7 @@ MEASURED_ROLE = 0.03  # and in the mean over a role's modules
 USUAL_SCORE = 2.0  # the spread of attention scores up to which a softmax amplifies nothing
 HIGHEST_FLOOR = 0.1  # rounding that does more harm than this is a finding, whatever its excuse
 MOST_AMPLIFICATION = 16.0
+FAR_OFF = 0.6  # an inherited error beyond which code no longer responds in proportion
 NEAR_TIES = 4.0  # in sharp attention, a row whose top scores are close errs this much more
 ONE_BAD_ROW = 4.0  # every row may attend to one that is broken, and inherit its error over this
 NARROW = 8  # a row of few columns can cancel to nearly nothing

@@ -57,9 +57,6 @@ class Prediction:
             # Its rows may be channels. A filter that rejects this signal passes as much noise.
             passed = node.weight_gain * self._sizes.get(source.site, 0) if source else 0
             gain = _bounded(max(self._sizes.get(node.site, 0), passed) / own)
-        elif kind == "gated":
-            # Once both factors are far off, their errors multiply.
-            inherited *= 1 + np.minimum(inherited, noise.MOST_AMPLIFICATION) ** 2
         inherited *= gain * model.amplification
         evidence.floor[at] = floor * gain
         if kind in ("mixing", "opaque") and (sharpness := self._sharpness(node)) > 1:

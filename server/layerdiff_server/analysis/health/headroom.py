@@ -7,6 +7,7 @@ E4M3_MAX = 448.0
 _FLOAT8_MAX = {"float8_e4m3fnuz": 240.0, "float8_e4m3": E4M3_MAX, "float8_e5m2": 57344.0}
 _LEAST_HEADROOM = 4.0
 _MOST_OF_A_KIND = 2
+_COMPARED = 500  # of the largest peaks
 
 LEAST_NOTABLE_PEAK = min(_FLOAT8_MAX.values())
 
@@ -16,6 +17,11 @@ def headroom_findings(peaks: dict[tuple[str, str], float]) -> list[HealthFinding
     ranked = sorted(peaks.items(), key=lambda entry: -entry[1])
     near_float16, clipped, unscaled = [], [], []
     for (module, dtype), peak in ranked:
+        # A parent that adds its child's output to a stream only repeats the finding.
+        if any(
+            p > peak / 1.25 and is_inside(other, module) for (other, _), p in ranked[:_COMPARED]
+        ):
+            continue
         limit = next((top for name, top in _FLOAT8_MAX.items() if dtype.startswith(name)), None)
         if limit is None and peak * _LEAST_HEADROOM > FLOAT16_MAX:
             near_float16.append(_near_float16(module, dtype, peak))
@@ -27,6 +33,10 @@ def headroom_findings(peaks: dict[tuple[str, str], float]) -> list[HealthFinding
     if unscaled:
         found.append(_needs_scale(*unscaled[0], others=len(unscaled) - 1))
     return found
+
+
+def is_inside(path: str, outer: str) -> bool:
+    return path != outer and (not outer or path.startswith(outer + "."))
 
 
 def _near_float16(module: str, dtype: str, peak: float) -> HealthFinding:

@@ -10,7 +10,11 @@ from layerdiff_core.codec import decode_frame
 from layerdiff_core.frame import Frame, FrameKey
 from layerdiff_core.records import UNMAPPED, Layout, Pass, TokenFlag
 from layerdiff_core.report import HealthFinding
-from layerdiff_server.analysis.health.headroom import LEAST_NOTABLE_PEAK, headroom_findings
+from layerdiff_server.analysis.health.headroom import (
+    LEAST_NOTABLE_PEAK,
+    headroom_findings,
+    is_inside,
+)
 from layerdiff_server.analysis.read.sites import entries_and_exits
 from layerdiff_server.analysis.read.source import RunSource
 
@@ -56,6 +60,7 @@ class HealthScan:
                 "though its input is not.",
             )
             for module, (step, passes) in self._zeros.items()
+            if not any(is_inside(other, module) for other in self._zeros)
         ]
         found = list(self.nonfinite.values())[:_MOST_OF_A_KIND] + zero[:_MOST_OF_A_KIND]
         return found + headroom_findings(self._peaks)

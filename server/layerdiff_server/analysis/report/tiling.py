@@ -58,7 +58,7 @@ def make_tile(
     state = state.take(cells)
     for values in metrics.values():
         values[state == CellState.NOT_COMPARED] = np.nan
-    table, requests, contexts = _column_table(token_pairs, tokens, output)
+    table, requests, contexts = column_table(token_pairs, tokens, output)
     return Tile(list(shown), table, requests, contexts, state, metrics)
 
 
@@ -69,6 +69,9 @@ def _added(
     with np.errstate(invalid="ignore"):
         excess = evidence.own - np.where(is_sum, 0, evidence.inherited)
     excess[(evidence.marks & int(Mark.EXCUSED)) != 0] = 0
+    mixing = [node.site.id for node in producers if node.mixes_rows]
+    spoiled = np.isinf(evidence.inherited[mixing]).any(axis=1, keepdims=True)
+    excess[mixing] = np.where(spoiled, 0, excess[mixing])  # 0 × NaN reaches even earlier rows
     added = np.zeros((len(modules), len(evidence.token_pairs)), np.float32)
     row = {label: number for number, label in enumerate(modules)}
     for node in producers:
@@ -78,7 +81,7 @@ def _added(
     return added
 
 
-def _column_table(
+def column_table(
     token_pairs: list[TokenPair], tokens: Rows, output: Divergence | None
 ) -> tuple[Rows, list[str], list[dict[str, ContextValue]]]:
     table = np.zeros(len(token_pairs), COLUMN)

@@ -72,7 +72,7 @@ class RowFacts:
 
 def find_trigger(facts: RowFacts, others: RowFacts, bad: Flags) -> str | None:
     """`others` differs from `facts` in rows where either of two copies may be the wrong one."""
-    within, words = np.ones(len(bad), bool), []
+    within, words = np.ones(len(bad), bool), list[str]()
     while len(words) < 2 and bad[within].mean() < _SEPARATES:
         rules = list(_rules(facts, others, bad, within))
         sound = (r for r in rules if _is_no_accident(r, facts, bad, within, len(rules)))

@@ -82,17 +82,6 @@ def pass_parts(passes: list[Pass], rank: int) -> Iterator[tuple[Part, list[Outpu
         yield _joined(stretch, outputs, rank), used
 
 
-def first_nonfinite(part: Part) -> tuple[int, int, int] | None:
-    """The step, row and column where NaN or Inf first shows: the earliest module of that step."""
-    bad = part.plane(STATE) == CellState.NONFINITE
-    if not bad.any():
-        return None
-    steps = part.columns["step"]
-    step = steps[bad.any(axis=0)].min()
-    row, column = np.unravel_index((bad & (steps == step)).argmax(), bad.shape)
-    return int(step), int(row), int(column)
-
-
 def _joined(passes: list[Pass], outputs: dict[Layout, Outputs], rank: int) -> Part:
     requests: dict[str, int] = {}
     columns, planes = [], []
@@ -140,6 +129,7 @@ def _measure(item: Pass, outputs: Outputs, kept: Indices) -> dict[str, Array]:
     width = total(outputs.widths)[:, None]
     masks_tokens = outputs.logits[:, None]  # -inf in logits only rules a token out
     nonfinite = total(field("nan") + field("posinf") + field("neginf") * ~masks_tokens) / width
+    broken = total(field("nan") + field("posinf"))  # -inf alone is how masks are written
     zeros = total(field("zeros")) / width
     extremes = np.maximum(field("max"), -field("min"))
     by_call = {
@@ -151,7 +141,7 @@ def _measure(item: Pass, outputs: Outputs, kept: Indices) -> dict[str, Array]:
     present = within[outputs.call_starts] >= 0
     by_call = {n: np.where(present, v, np.nan).astype(np.float32) for n, v in by_call.items()}
     by_call[STATE] = np.select(
-        [~present, nonfinite > 0, zeros == 1],
+        [~present, broken > 0, zeros == 1],
         [CellState.NOT_COMPARED, CellState.NONFINITE, CellState.ALL_ZERO],
         CellState.DIFFERS,
     ).astype(np.uint8)

@@ -48,7 +48,7 @@ def worst_cell(
         if not len(rows):
             continue
         cells = np.ix_(rows, columns)
-        states = part.plane(STATE)[cells]
+        states = measure.states(part)[cells]
         severity = np.nan_to_num(measure.severity(part)[cells], nan=-1)
         severity[states < states.max()] = -2
         row, column = np.unravel_index(severity.argmax(), severity.shape)

@@ -22,6 +22,7 @@ _ABSOLUTE = Measure("Absolute error", lambda part: part.plane("error"))
 class Element:
     position: int
     text: str
+    request: str  # empty where there is only one
     channel: int
     baseline: str  # as text, since JSON has no NaN and these are often NaN
     candidate: str
@@ -44,7 +45,12 @@ class ElementView:
 
 
 def inspect_elements(
-    baseline: Array, candidate: Array, positions: Array, texts: Sequence[str], query: GridQuery
+    baseline: Array,
+    candidate: Array,
+    positions: Array,
+    texts: Sequence[str],
+    query: GridQuery,
+    requests: Sequence[str] = (),
 ) -> ElementView:
     """Both tensors are [tokens, width]. All three results cover the zoom window."""
     token_edges = bin_edges(baseline.shape[0], query.y, query.height)
@@ -61,6 +67,8 @@ def inspect_elements(
         CellState.IDENTICAL,
     ).astype(np.uint8)
     labels = [f"{position} {text}" for position, text in zip(positions, texts, strict=True)]
+    if len(set(requests)) > 1:
+        labels = [f"{request}: {label}" for request, label in zip(requests, labels, strict=True)]
     rows = _axis("token", labels, token_edges.tolist())
     columns = _axis("channel", list(map(str, range(baseline.shape[1]))), channel_edges.tolist())
 
@@ -69,7 +77,15 @@ def inspect_elements(
         row, channel = top + flat // error.shape[1], left + flat % error.shape[1]
         before, after = float(baseline[row, channel]), float(candidate[row, channel])
         numbers = (f"{number:.6g}" for number in (before, after, after - before))
-        worst.append(Element(int(positions[row]), texts[row], channel, *numbers))
+        worst.append(
+            Element(
+                int(positions[row]),
+                texts[row],
+                requests[row] if requests else "",
+                channel,
+                *numbers,
+            )
+        )
     return ElementView(paint(rows, columns, binned, states, _ABSOLUTE), _histogram(error), worst)
 
 

@@ -14,7 +14,7 @@ from layerdiff_server.dashboard.grid.measures import Array, Measure
 from layerdiff_server.dashboard.grid.query import GridQuery
 from layerdiff_server.dashboard.grid.selection import select_columns, select_modules
 from layerdiff_server.dashboard.grid.shading import Tick, shade
-from layerdiff_server.dashboard.grid.sheet import STATE, Indices, Part, Sheet
+from layerdiff_server.dashboard.grid.sheet import Indices, Sheet
 from layerdiff_server.dashboard.recent import Recent
 
 
@@ -109,7 +109,7 @@ def build_heatmap(subject: Subject, query: GridQuery, measure: Measure) -> Heatm
         )
 
     severity = binned(measure.severity, np.float32(np.nan))
-    states = binned(_states, np.uint8(CellState.NOT_COMPARED))
+    states = binned(measure.states, np.uint8(CellState.NOT_COMPARED))
     heatmap = paint(plan.rows, plan.columns, severity, states, measure)
     heatmap.marks = _marks(subject, plan)
     if plan.module_columns is None:
@@ -133,10 +133,6 @@ def paint(rows: Axis, columns: Axis, severity: Array, states: Array, measure: Me
         levels=_packed(levels),
         states=_packed(states),
     )
-
-
-def _states(part: Part) -> Array:
-    return part.plane(STATE)
 
 
 def _packed(array: Array) -> str:

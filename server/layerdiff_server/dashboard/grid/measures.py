@@ -11,11 +11,26 @@ from numpy.typing import NDArray
 from layerdiff_core import formulas
 from layerdiff_core.report import Precision
 from layerdiff_server.analysis.health.headroom import E4M3_MAX, FLOAT16_MAX
+from layerdiff_server.analysis.tile import CellState
 from layerdiff_server.dashboard.grid.binning import Reader
-from layerdiff_server.dashboard.grid.sheet import Part
+from layerdiff_server.dashboard.grid.sheet import STATE, Part
 from layerdiff_server.errors import InvalidError
 
 Array = NDArray[Any]
+
+
+def _states(part: Part) -> Array:
+    return part.plane(STATE)
+
+
+def _own_states(part: Part) -> Array:
+    """NaN or zeros that a module only passes on are no doing of its own."""
+    states, added = part.plane(STATE), part.plane("added")
+    passed_on = np.where(states == CellState.NONFINITE, ~np.isinf(added), added < 0.5)
+    own = np.where(np.isinf(added), CellState.NONFINITE, states)
+    return np.where((states > CellState.DIFFERS) & passed_on, CellState.DIFFERS, own).astype(
+        np.uint8
+    )
 
 
 @dataclass(frozen=True)
@@ -28,6 +43,7 @@ class Measure:
     scale: Literal["log", "share"] = "log"
     ceiling: float = np.inf  # of a relative measure; beyond it all takes the last colour
     decades: int = 9  # the most that the colours span
+    states: Reader = _states
 
 
 @cache  # measures of one plane share a reader, and so a binned result
@@ -69,7 +85,14 @@ COMPARISON = {
     "max_abs": Measure("Max absolute error", _plane("max_abs_lower"), precision="bound"),
 }
 # Most modules add next to nothing, and a scale that reached down to them would darken the rest.
-_ADDED = Measure("Relative L2 added", _plane("added"), precision="estimate", ceiling=10, decades=2)
+_ADDED = Measure(
+    "Relative L2 added",
+    _plane("added"),
+    precision="estimate",
+    ceiling=10,
+    decades=2,
+    states=_own_states,
+)
 ADDED = {
     "rel_l2": _ADDED,
     "snr_db": replace(_ADDED, label="SNR of the added error", shown=formulas.snr_db, unit=" dB"),

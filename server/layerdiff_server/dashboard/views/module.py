@@ -7,7 +7,7 @@ import numpy as np
 from fastapi import APIRouter, Depends, Query, Response
 from pydantic import Field
 
-from layerdiff_server.analysis.detail import WholePair, neighbours, whole_pair
+from layerdiff_server.analysis.detail import Neighbour, WholePair, neighbours, whole_pair
 from layerdiff_server.analysis.tile import METRICS
 from layerdiff_server.dashboard.compared import Latest, Pair
 from layerdiff_server.dashboard.grid.axes import token_axis
@@ -15,7 +15,7 @@ from layerdiff_server.dashboard.grid.cells import module_planes, worst_tokens
 from layerdiff_server.dashboard.grid.elements import inspect_elements
 from layerdiff_server.dashboard.grid.query import GridQuery
 from layerdiff_server.dashboard.grid.selection import select_columns
-from layerdiff_server.dashboard.grid.sheet import STATE
+from layerdiff_server.dashboard.grid.sheet import STATE, Part, Sheet
 from layerdiff_server.dashboard.grid.tokens import describe_token, token_text
 from layerdiff_server.dashboard.recent import Recent
 from layerdiff_server.dashboard.views.answer import Grid, answer
@@ -25,7 +25,7 @@ from layerdiff_server.web.dependencies import Reader
 router = APIRouter(prefix="/module")
 
 _whole_pairs: Recent[WholePair | None] = Recent(2)
-_neighbours: Recent[tuple[list[str], list[str]]] = Recent(64)
+_neighbours: Recent[tuple[list[Neighbour], list[Neighbour]]] = Recent(64)
 
 
 class SeriesQuery(GridQuery):
@@ -78,8 +78,17 @@ def module_elements(
     baseline, candidate = map(ctx.source, runs)
     if not (baseline.keys_with_whole_tensors() and candidate.keys_with_whole_tensors()):
         return answer(None)  # known without reading a frame
-    pair = _whole_pairs.get((module, *runs), lambda: whole_pair(baseline, candidate, module))
+    names = pairing.options.module_map
+    pair = _whole_pairs.get(
+        (module, pairing.key, *runs), lambda: whole_pair(baseline, candidate, module, names)
+    )
     if pair is None or not pair.baseline.size:
         return answer(None)
-    texts = [token_text(token, compared.subject.texts) for token in pair.token_ids.tolist()]
-    return answer(inspect_elements(pair.baseline, pair.candidate, pair.positions, texts, query))
+    part = Part([module], pair.columns, pair.requests, pair.contexts, lambda _: pair.baseline)
+    if not len(rows := select_columns(Sheet([part]), query)):
+        return answer({"filtered_out": True})
+    columns = pair.columns[rows]
+    texts = [token_text(token, compared.subject.texts) for token in columns["id"].tolist()]
+    requests = [pair.requests[n] for n in columns["request"].tolist()] * (len(pair.requests) > 1)
+    tensors = pair.baseline[rows], pair.candidate[rows]
+    return answer(inspect_elements(*tensors, columns["position"], texts, query, requests))

@@ -3,6 +3,7 @@ import * as address from "../lib/address.js";
 import { latestOnly } from "../lib/api.js";
 import { debounce, el, fill } from "../lib/dom.js";
 import { draw } from "../lib/plot.js";
+import { isPassing, RETRY } from "../lib/poll.js";
 import { empty, problem } from "../parts/notices.js";
 import { decode, hasHoles } from "./cells.js";
 import { figure, measure, screenHeight } from "./figure.js";
@@ -60,10 +61,13 @@ export function createHeatmap({ load, loadCell, onOpen, stateNames, markName, pa
     } catch (error) {
       showInstead(problem(error));
       if (error.status === undefined) throw error;
+      if (isPassing(error)) retry();
     } finally {
       if (!--loading) node.setAttribute("aria-busy", "false");
     }
   }
+
+  const retry = debounce(refresh, RETRY);
 
   async function show(heatmap, query, width) {
     if (!heatmap.values.length) {

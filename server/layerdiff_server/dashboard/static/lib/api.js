@@ -25,6 +25,7 @@ export async function request(method, path, { values, body } = {}) {
     throw new ApiError("The server does not answer. Check that `layerdiff serve` is running.", 0);
   }
   if (response.status === 401) {
+    dispatchEvent(new Event("signedout"));
     throw new ApiError("You are signed out. Reload the page to sign in.", 401);
   }
   if (!response.ok) {

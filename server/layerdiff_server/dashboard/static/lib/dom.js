@@ -17,8 +17,34 @@ export function el(spec, ...children) {
   return node;
 }
 
+let openMenu = null;
+const postponed = new Map();
+
+function noteMenu({ target, key }) {
+  if (key === "Escape") closeMenu();
+  else if (target.matches?.("select")) openMenu = target;
+}
+
+function closeMenu() {
+  const waiting = [...postponed];
+  openMenu = null;
+  postponed.clear();
+  for (const [node, children] of waiting) fill(node, children);
+}
+
+for (const type of ["pointerdown", "keydown"]) addEventListener(type, noteMenu, true);
+// After a change, the menu's own handler renders again from the new address.
+addEventListener("change", () => (openMenu = null), true);
+addEventListener("change", closeMenu);
+addEventListener("focusout", () => setTimeout(() => document.activeElement !== openMenu && closeMenu()));
+
 /** Replace a node's children. Open details stay open, and focus keeps its `data-key`. */
 export function fill(node, ...children) {
+  if (openMenu && node.contains(openMenu)) {
+    postponed.set(node, children); // replacing a menu would close it under the reader's hand
+    return node;
+  }
+  postponed.delete(node);
   const key = node.contains(document.activeElement) && document.activeElement.dataset.key;
   const open = [...node.querySelectorAll("details[open] > summary")].map((s) => s.textContent);
   node.replaceChildren(...present(children));
@@ -40,3 +66,6 @@ export function debounce(action, milliseconds) {
     timer = setTimeout(action, milliseconds, ...args);
   };
 }
+
+/** A path that wraps after its dots, and not inside its words. */
+export const breakable = (path) => path.split(/(?<=[./_-])/).flatMap((part) => [part, el("wbr")]);

@@ -59,3 +59,12 @@ export function bytes(size) {
 export function shellWord(text) {
   return /^[\w@%+=:,./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`;
 }
+
+export function commit(git) {
+  if (!git) return null;
+  return `${git.commit.slice(0, 8)}${git.branch ? ` on ${git.branch}` : ""}${git.dirty ? ", dirty" : ""}`;
+}
+
+/** What tells runs of one name apart. */
+export const runDetails = ({ id, git, started_at }) =>
+  [id.slice(0, 8), commit(git), new Date(started_at).toLocaleString()].filter(Boolean).join(" · ");

@@ -1,4 +1,5 @@
 // Plotly, in the page's theme.
+import { RETRY } from "./poll.js";
 import { color, onThemeChange } from "./theme.js";
 
 /** Plotly reads its labels as a subset of HTML. Pass every text from a run through this. */
@@ -6,11 +7,21 @@ export function plain(text) {
   return String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 }
 
-// Plotly's script comes after the page's own, so that data is fetched while it loads.
-const loaded = new Promise((resolve) => {
-  if (window.Plotly) resolve();
-  else document.getElementById("plotly").addEventListener("load", resolve);
-});
+// Starting Plotly blocks the page for a while, so it waits until the text has been painted.
+let loading = null;
+function loadPlotly() {
+  return (loading ??= new Promise((resolve) => {
+    if (window.Plotly) return resolve();
+    const script = document.createElement("script");
+    script.src = document.getElementById("plotly").href;
+    script.onload = resolve;
+    script.onerror = () => {
+      loading = null;
+      setTimeout(() => resolve(loadPlotly()), RETRY);
+    };
+    setTimeout(() => document.head.append(script), 30);
+  }));
+}
 
 export function axis(settings = {}) {
   const { title, ...rest } = settings;
@@ -40,7 +51,7 @@ const figures = new Map();
 
 /** `figure()` gives `{ traces, layout }`. It is called again when the theme changes. */
 export async function draw(node, figure, { onClick, onZoom, interactive = true } = {}) {
-  await loaded;
+  await loadPlotly();
   if (!node.isConnected) return;
   for (const old of figures.keys()) {
     if (old.isConnected) continue;

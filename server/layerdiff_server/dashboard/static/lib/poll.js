@@ -3,7 +3,10 @@
 export const WORKING = 300;
 export const LIVE = 2000;
 export const IDLE = 8000;
-const RETRY = 4000;
+export const RETRY = 4000;
+
+/** Whether asking again may help. */
+export const isPassing = ({ status }) => status < 400 || status >= 500 || status === 429;
 
 /** Run `step` again and again; it returns the pause before the next. Hidden tabs rest. */
 export function poll(step, onError) {
@@ -19,8 +22,7 @@ export function poll(step, onError) {
     } catch (error) {
       onError(error);
       if (error.status === undefined) throw error; // a fault of the page, which a retry repeats
-      const permanent = error.status >= 400 && error.status < 500 && error.status !== 429;
-      if (!permanent) pause = RETRY;
+      if (isPassing(error)) pause = RETRY;
     }
     if (mine !== turn || pause === undefined) return;
     timer = setTimeout(() => (document.hidden ? onceVisible(run) : run()), pause);

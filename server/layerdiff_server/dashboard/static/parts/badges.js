@@ -13,6 +13,7 @@ const TONES = {
   passed: "good",
   warn: "warn",
   warning: "warn",
+  undecided: "warn",
   fail: "bad",
   failed: "bad",
   error: "bad",
@@ -26,4 +27,13 @@ export const liveBadge = () => badge("Live", "live", "Frames are arriving");
 export function verdictBadge(verdict) {
   const { label, tone, glyph } = VERDICTS[verdict];
   return badge(`${glyph} ${label}`, tone);
+}
+
+/** What is wrong with a run, or special about it, whatever its verdict. */
+export function runBadges({ is_noise, nonfinite, regresses, verdict, failed_checks }) {
+  return [
+    is_noise && badge("Noise run", "accent"),
+    nonfinite.length > 0 && badge("NaN or Inf", "bad", `Made by ${nonfinite.join(", ")}`),
+    regresses && verdict !== "regression" && !failed_checks && badge("Audit finding", "bad"),
+  ];
 }

@@ -28,6 +28,13 @@ export function frame(section, { exported = false } = {}) {
     ),
     main,
   );
+  addEventListener("signedout", () => {
+    const message = "You are signed out. Reload the page to sign in.";
+    document.body.replaceChildren(el("main", el("p.notice.error", { role: "alert" }, message)));
+    setTitle("Signed out");
+  });
+  // The Back button may bring a page out of memory, with its data, after a sign-out.
+  addEventListener("pageshow", ({ persisted }) => persisted && !exported && location.reload());
   shortcut("t", "Switch between light and dark", toggleTheme);
   shortcut("?", "Show this list", showShortcuts);
   return main;

@@ -19,6 +19,8 @@ export const METRICS = {
   worst_row_rel_l2: ["Worst token"],
   noise_rel_l2: ["Noise"],
   gain: ["Gain", "×"],
+  own_error: ["Own error"],
+  harm: ["Harm"],
   max_abs_lower: ["Max error, at least"],
   max_abs_upper: ["Max error, at most"],
   kl: ["KL"],

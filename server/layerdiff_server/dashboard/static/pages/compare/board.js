@@ -1,15 +1,16 @@
 // The body of the comparison page, which the exported file shares.
 import { COMPARED_STATES } from "../../heatmap/cells.js";
 import { createToolbar } from "../../heatmap/toolbar.js";
-import { createHeatmap } from "../../heatmap/view.js";
+import { createHeatmap, GRID_PARAMETERS } from "../../heatmap/view.js";
 import * as address from "../../lib/address.js";
-import { el, fill } from "../../lib/dom.js";
-import { moduleName } from "../../lib/format.js";
+import { breakable, el, fill } from "../../lib/dom.js";
+import { commit, moduleName } from "../../lib/format.js";
 import { card } from "../../parts/cards.js";
 import { healthCard } from "../../parts/health.js";
 import { empty } from "../../parts/notices.js";
-import { coverageCard, differencesCard, outputCard } from "./context.js";
+import { coverageCard, differencesCard, outputCard, variationsCard } from "./context.js";
 import { depthKey, drawDepth, hasDepthCurve } from "./depth.js";
+import { drawHarm, harmCard } from "./harm.js";
 import { LAYER_PARAMETERS, layersCard } from "./layers.js";
 import { verdictCard } from "./verdict.js";
 
@@ -37,23 +38,29 @@ export function createBoard({ load, loadCell, moduleAddress }) {
   const [depth, key] = [el(".chart.depth"), el(".keys")];
   const depthCard = card(["Error against depth", el("span.aside", "relative L2")], key, depth);
   const [verdict, cards, layers] = [el(".slot"), el(".slot"), el(".slot")];
-  const columns = el(".columns", el(".pile", mapCard, layers), el("aside", depthCard, cards));
+  const [harm, harmChart] = [el(".slot"), el(".chart")];
+  const columns = el(".columns", el(".pile", harm, mapCard, layers), el("aside", depthCard, cards));
   const node = el(".slot", verdict, columns);
   let report;
 
   function moduleLink(module) {
-    const name = el("code", moduleName(module));
+    const name = el("code", breakable(moduleName(module)));
     return moduleAddress ? el("a", { href: moduleAddress(module) }, name) : name;
   }
 
   const showLayers = () => report && fill(layers, layersCard(report, moduleLink));
-  address.watch(LAYER_PARAMETERS, showLayers);
+  const showVerdict = () => report && fill(verdict, verdictCard(report, moduleLink));
+  address.watch([...LAYER_PARAMETERS, ...GRID_PARAMETERS], showLayers);
+  address.watch(GRID_PARAMETERS, showVerdict); // its links keep what the reader chose
 
   /** Call it once the node is on the page. */
   async function show(view) {
     report = view.report;
-    fill(verdict, verdictCard(report, moduleLink));
-    const around = [differencesCard(report), coverageCard(report), outputCard(report)];
+    showVerdict();
+    fill(harm, harmCard(report, harmChart));
+    const around = report.is_audit
+      ? [variationsCard(report), coverageCard(report)]
+      : [differencesCard(report), coverageCard(report), outputCard(report)];
     const health = healthCard("Health of the candidate", report.health);
     const urgent = report.health.some(({ severity }) => severity === "error");
     fill(cards, urgent ? [health, around] : [around, health]);
@@ -64,6 +71,7 @@ export function createBoard({ load, loadCell, moduleAddress }) {
     if (!report.layers.length) fill(mapCard, nothingCompared());
     else if (!heatmap.node.isConnected) fill(mapCard, toolbar.node, heatmap.node);
     await heatmap.refresh();
+    await drawHarm(harmChart, report, open);
     if (!depthCard.hidden) await drawDepth(depth, report, open);
   }
   return { node, show };
@@ -77,7 +85,17 @@ function nothingCompared() {
   );
 }
 
-export const pairTitle = (candidate, baseline, noise) => [
-  el("h1", candidate, el("span.muted", " against "), baseline),
-  noise && el("span.muted", "noise from ", noise),
-];
+export const title = ({ baseline, candidate, is_audit }) =>
+  is_audit ? `Audit of ${candidate.name}` : `${candidate.name} against ${baseline.name}`;
+
+/** `name(run)` gives the node that stands for a run. */
+export function pairTitle({ baseline, candidate, noise, is_audit }, name) {
+  const commits = (is_audit ? [candidate] : [candidate, baseline]).map((run) => commit(run.git));
+  return [
+    is_audit
+      ? el("h1", el("span.muted", "Audit of "), name(candidate))
+      : el("h1", name(candidate), el("span.muted", " against "), name(baseline)),
+    commits.every(Boolean) && el("span.muted", commits.join(" against ")),
+    noise && el("span.muted", "noise from ", name(noise)),
+  ];
+}

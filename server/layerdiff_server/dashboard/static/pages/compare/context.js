@@ -5,21 +5,62 @@ import { card, facts } from "../../parts/cards.js";
 import { prose } from "../../parts/notices.js";
 
 const SHOWN = 5;
-const KINDS = { environment: "Environment", config: "Config", weight: "Weights" };
+const KINDS = {
+  environment: "Environment",
+  config: "Config",
+  attribute: "Attributes",
+  weight: "Weights",
+};
 
-export function outputCard({ output }) {
+export function outputCard({ output, noise_output }) {
   if (!output) return null;
-  const marked = (name) => format.measured(output[name], output.precision[name]);
+  const known = (name) => output[name] != null;
+  const shown = (effect, name, family) =>
+    family
+      ? format.measured(effect[name], effect.precision[family])
+      : format.percent(effect[name]);
+  const row = (label, name, family) => [
+    label,
+    [
+      shown(output, name, family),
+      noise_output && el("span.muted", ` (noise run: ${shown(noise_output, name, family)})`),
+    ],
+  ];
   return card(
     ["Output", el("span.aside", format.plural(output.tokens, "token"))],
     facts([
-      ["Mean KL", marked("kl_mean")],
-      ["Largest KL", marked("kl_max")],
-      ["Mean JS", marked("js_mean")],
-      ["Same top token", format.percent(output.top1_agreement)],
-      ["Top-k overlap", format.percent(output.topk_overlap)],
+      row("Mean KL", "kl_mean", "kl_mean"),
+      row("Largest KL", "kl_max", "kl_max"),
+      row("Mean JS", "js_mean", "js_mean"),
+      row("Same top token", "top1_agreement"),
+      row("Top-k overlap", "topk_overlap"),
+      ...(known("logprob_diff_mean")
+        ? [
+            row("Mean |Δ log p|", "logprob_diff_mean", "logprob_diff"),
+            row("Largest |Δ log p|", "logprob_diff_max", "logprob_diff"),
+            row("Baseline's perplexity", "perplexity_baseline", "perplexity"),
+            row("Candidate's perplexity", "perplexity_candidate", "perplexity"),
+            row("Lowest sequence ratio", "sequence_ratio_min", "sequence_ratio"),
+            row("Highest sequence ratio", "sequence_ratio_max", "sequence_ratio"),
+          ]
+        : []),
     ]),
   );
+}
+
+export function variationsCard({ variations }) {
+  const describe = ({ kind, modules, rows, of }) =>
+    el(
+      "li",
+      el("code", format.moduleName(modules[0])),
+      modules.length > 1 && ` and ${modules.length - 1} like it`,
+      el(
+        "p.muted",
+        kind === "batch" ? "Not batch-invariant" : "Not deterministic",
+        `: ${format.count(rows)} of ${format.plural(of, "row")} with equal inputs.`,
+      ),
+    );
+  return variations.length > 0 && card("Rounding that varies", limited(variations.map(describe)));
 }
 
 export function coverageCard({ coverage }) {

@@ -104,7 +104,7 @@ function figure({ layers, culprits }) {
       points(
         "Culprit",
         x.filter((i) => blamed.has(layers[i].module)),
-        (i) => worst[i] ?? typical[i] ?? top,
+        (i) => (layers[i].nonfinite_rows ? top : (worst[i] ?? typical[i] ?? top)),
         {
           color: color("culprit"),
           symbol: "diamond",

@@ -1,11 +1,15 @@
 // Following a comparison while it is computed, and while its runs grow.
+import { TOKEN_FILTERS } from "../../heatmap/view.js";
 import * as address from "../../lib/address.js";
 import * as api from "../../lib/api.js";
 import { el, fill } from "../../lib/dom.js";
 import { IDLE, LIVE, poll, WORKING } from "../../lib/poll.js";
 import { errorSlot, progress } from "../../parts/notices.js";
 
-export const pair = () => address.pick("baseline", "candidate", "noise");
+export const pair = () =>
+  address.pick("baseline", "candidate", "noise", "options", "since", "until");
+/** What the reader chose to see, which links between the pages of one comparison keep. */
+export const KEPT = ["metric", "error", "view", "fold", "modules", ...TOKEN_FILTERS];
 
 /**
  * `onResult(view)` is called with each new result, and `onState(view)` with every answer.

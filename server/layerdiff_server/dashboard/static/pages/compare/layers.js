@@ -13,6 +13,8 @@ const PAGE = 15;
 const GRADES = ["safe", "warn", "fail"];
 const NUMBERS = ["rel_l2", "median_row_rel_l2", "worst_row_rel_l2", "gain", "snr_db", "cosine"];
 
+const worstOf = (metric) =>
+  metric === "gain" ? null : metric === "snr_db" || metric === "cosine" ? -Infinity : Infinity;
 const concern = (layer) => (layer.identical ? -1 : (layer.gain ?? 0));
 
 /** Until the reader sorts it, culprits lead, then the modules with the most gain. */
@@ -46,7 +48,7 @@ export function layersCard(report, moduleLink) {
       key: metric,
       numeric: true,
       rising: metric === "snr_db" || metric === "cosine",
-      sort: (layer) => layer[metric],
+      sort: (layer) => (layer.nonfinite_rows ? worstOf(metric) : layer[metric]),
       cell: (layer) => layerMetric(layer, metric),
     })),
     {

@@ -1,13 +1,12 @@
 // The comparison page.
-import { TOKEN_FILTERS } from "../../heatmap/view.js";
 import * as address from "../../lib/address.js";
 import * as api from "../../lib/api.js";
 import { el, fill } from "../../lib/dom.js";
-import { liveBadge } from "../../parts/badges.js";
+import { badge, liveBadge } from "../../parts/badges.js";
 import { frame, setTitle } from "../../parts/frame.js";
 import { empty } from "../../parts/notices.js";
-import { createBoard, pairTitle } from "./board.js";
-import { followComparison, pair } from "./follow.js";
+import { createBoard, pairTitle, title } from "./board.js";
+import { followComparison, KEPT, pair } from "./follow.js";
 
 const FORMATS = [
   ["markdown", "Markdown, for a bug report", "md"],
@@ -31,40 +30,55 @@ function start() {
     load: (query) => api.get("views/comparison/heatmap", { ...pair(), ...query }),
     loadCell: (query) => api.get("views/comparison/cell", { ...pair(), ...query }),
     moduleAddress: (module, values) =>
-      address.link("module", { ...pair(), module, ...address.pick(...TOKEN_FILTERS), ...values }),
+      address.link("module", { ...pair(), module, ...address.pick(...KEPT), ...values }),
   });
+  let report = null;
+  let shown = null;
+  function showHeader() {
+    // A name moves on to a newer run, and the links must move with it.
+    const state = JSON.stringify([report.baseline, report.candidate, report.noise, location.search]);
+    if (state === shown) return;
+    shown = state;
+    setTitle(title(report));
+    fill(heading, header(report, live));
+  }
+  address.watch(KEPT, () => report && showHeader());
   const status = followComparison({
     onState: (view) => (live.hidden = !view.live),
     onResult(view) {
-      if (!board.node.isConnected) {
-        setTitle(`${view.report.candidate.name} against ${view.report.baseline.name}`);
-        fill(heading, header(view.report, live));
-        main.append(board.node);
-      }
+      report = view.report;
+      showHeader();
+      if (!board.node.isConnected) main.append(board.node);
       return board.show(view);
     },
   });
   main.append(heading, status);
 }
 
-function header({ baseline, candidate, noise }, live) {
+function header(report, live) {
+  const { baseline, candidate, noise } = report;
+  const view = { ...pair(), ...address.pick(...KEPT) };
+  const file = `${candidate.name}-vs-${baseline.name}`.replace(/[^\p{L}\p{N}_-]+/gu, "_");
   const runLink = (run) =>
     run && el("a", { href: address.link("run", { run: run.id }) }, el("bdi", run.name));
-  const swapped = { ...pair(), baseline: candidate.id, candidate: baseline.id };
+  const swapped = { ...view, baseline: candidate.id, candidate: baseline.id };
   const download = (text, href, suffix) =>
-    el("a", { href, download: `comparison.${suffix}` }, text);
+    el("a", { href, download: `${file}.${suffix}` }, text);
   return [
-    pairTitle(runLink(candidate), runLink(baseline), runLink(noise)),
+    pairTitle(report, runLink),
+    ["since", "until"].filter(address.has).map((end) => badge(`${end} ${address.get(end)}`)),
     live,
     el("span.spacer"),
-    el("a.button", { href: address.link("compare", swapped) }, "Swap"),
+    !report.is_audit &&
+      !report.proof &&
+      el("a.button", { href: address.link("compare", swapped) }, "Swap"),
     el(
       "details.menu",
       el("summary.button", "Export"),
       el(
         ".menu-items",
         { onclick: ({ currentTarget }) => (currentTarget.parentNode.open = false) },
-        download("This page, as one HTML file", api.url("export/comparison.html", pair()), "html"),
+        download("This page, as one HTML file", api.url("export/comparison.html", view), "html"),
         FORMATS.map(([format, text, suffix]) =>
           download(text, api.url("compare", { ...pair(), format }), suffix),
         ),

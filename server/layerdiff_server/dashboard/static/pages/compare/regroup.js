@@ -1,18 +1,20 @@
 // Filtering, folding and zooming a saved heatmap, which an exported file does with no server.
 import { decode, STATE } from "../../heatmap/cells.js";
+import { moduleFilter } from "./rules.js";
 
 /** `saved` has a row for each module, and `saved.unfolded` lists the blocks that start open. */
-export function regroup(saved, { modules, fold, flip, x, y, height }) {
+export function regroup(saved, { modules, classes, fold, flip, x, y, height }) {
   const source = decode(saved);
   const isOpen = (block) =>
     (fold === "none" || (fold === "auto" && (modules !== "" || saved.unfolded.includes(block)))) !==
     flip.includes(block);
 
+  const chooses = moduleFilter(modules);
   const lines = [];
   const folded = new Map();
   source.rows.headings.forEach((heading, row) => {
     const { label, block } = heading;
-    if (!label.toLowerCase().includes(modules.trim().toLowerCase())) return;
+    if (!chooses(label, classes.get(label) ?? "")) return;
     if (block == null || isOpen(block)) return lines.push({ heading, members: [row] });
     if (!folded.has(block)) {
       folded.set(block, { heading: { label: block, block, folded: true }, members: [] });

@@ -1,7 +1,7 @@
 // The verdict and the culprits, in words.
 import { el } from "../../lib/dom.js";
 import * as format from "../../lib/format.js";
-import { badge, VERDICTS } from "../../parts/badges.js";
+import { badge, statusBadge, VERDICTS } from "../../parts/badges.js";
 import { figures } from "../../parts/cards.js";
 import { prose, snippet } from "../../parts/notices.js";
 
@@ -21,6 +21,8 @@ export function verdictCard(report, moduleLink) {
       el("h2", { id: "verdict" }, el("span.glyph", glyph), label),
       el("p.summary", prose(report.summary)),
       culpritList(report, moduleLink),
+      report.gates.map(({ status, explanation }) => el("p", statusBadge(status), " ", explanation)),
+      report.floor && el("p.muted", report.floor.description),
       report.notes.map((note) => el("p.muted", prose(note))),
       report.capture_hint &&
         el(
@@ -28,6 +30,20 @@ export function verdictCard(report, moduleLink) {
           el("summary", "Keep these modules' whole tensors, for exact errors by channel"),
           el("p.muted", "Record both runs again with this setting:"),
           snippet(report.capture_hint),
+        ),
+      Object.keys(report.inferred_map).length > 0 &&
+        el(
+          "details",
+          el("summary", "Modules that were paired by their values"),
+          el("p.muted", prose("Save this to a file, edit it, and pass it back with `--map`:")),
+          snippet(JSON.stringify(report.inferred_map, null, 1)),
+        ),
+      report.isolate_command &&
+        el(
+          "details",
+          el("summary", "Find every culprit, its harm and its cause"),
+          el("p.muted", "Run this, with each side's variables:"),
+          snippet(report.isolate_command),
         ),
     ),
     keyFigures(report),
@@ -63,6 +79,14 @@ function findingItem({ title, modules, explanation }, first, moduleLink) {
       single && first && evidence(first).map((text) => badge(text)),
     ),
     el("p", prose(explanation)),
+    first?.trigger && el("p", first.trigger),
+    first?.trigger &&
+      el(
+        "details",
+        el("summary", format.plural(first.requests_affected, "request")),
+        el("p.muted.scroll", first.requests.join("; ")),
+      ),
+    first?.reproducer && el("p.muted", "Reproducer: ", el("code", first.reproducer)),
     !single &&
       el(
         "p.module-list",

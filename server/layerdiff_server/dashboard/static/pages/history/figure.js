@@ -1,5 +1,5 @@
 // The history chart.
-import { measured, shorten } from "../../lib/format.js";
+import { measured, runDetails, shorten } from "../../lib/format.js";
 import { axis, plain } from "../../lib/plot.js";
 import { color } from "../../lib/theme.js";
 import { VERDICTS } from "../../parts/badges.js";
@@ -26,19 +26,7 @@ export function reading(point, metric) {
     : measured(valueOf(point, metric), point.error?.precision);
 }
 
-/** The first run of the latest stretch of regressions, or -1. Unjudged runs do not end a stretch. */
-export function breakingPoint(points) {
-  let first = -1;
-  for (let index = points.length - 1; index >= 0; index--) {
-    const { verdict, is_baseline } = points[index].run;
-    if (verdict === "regression") first = index;
-    else if (first >= 0 && (is_baseline || verdict === "identical" || verdict === "within_noise"))
-      break;
-  }
-  return first;
-}
-
-export function historyFigure(points, metric) {
+export function historyFigure(points, metric, story) {
   // A log axis has no place for zero or NaN, so they get a labelled line below and above the rest.
   const finite = points.map((point) => valueOf(point, metric)).filter((value) => value > 0);
   const low = Math.floor(Math.log10(Math.min(...finite, 1)));
@@ -60,7 +48,9 @@ export function historyFigure(points, metric) {
   function markers(name, keep, marker) {
     const x = places.filter((index) => keep(points[index].run));
     const text = x.map(
-      (i) => `<b>${plain(points[i].run.name)}</b><br>${name}<br>${reading(points[i], metric)}`,
+      (i) =>
+        `<b>${plain(points[i].run.name)}</b><br>${plain(runDetails(points[i].run))}` +
+        `<br>${name}<br>${reading(points[i], metric)}`,
     );
     const style = { size: 11, line: { color: color("surface"), width: 1 }, ...marker };
     return {
@@ -73,7 +63,7 @@ export function historyFigure(points, metric) {
       marker: style,
     };
   }
-  const start = breakingPoint(points) - 0.5;
+  const start = (story?.first ?? -1) - 0.5;
   return {
     traces: [
       {
@@ -90,7 +80,7 @@ export function historyFigure(points, metric) {
         size: 14,
       }),
       ...Object.entries(VERDICTS).map(([verdict, { label, tone }]) =>
-        markers(label, (run) => run.verdict === verdict, {
+        markers(label, (run) => (run.regresses ? "regression" : run.verdict) === verdict, {
           color: color(tone),
           symbol: SYMBOLS[verdict],
         }),

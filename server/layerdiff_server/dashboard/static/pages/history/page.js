@@ -5,13 +5,13 @@ import { el, fill } from "../../lib/dom.js";
 import * as format from "../../lib/format.js";
 import { draw } from "../../lib/plot.js";
 import { IDLE, LIVE, poll } from "../../lib/poll.js";
-import { badge, verdictBadge } from "../../parts/badges.js";
+import { badge, runBadges, verdictBadge } from "../../parts/badges.js";
 import { card, precisionKey } from "../../parts/cards.js";
 import { multiple, segmented, select } from "../../parts/controls.js";
 import { frame, setTitle } from "../../parts/frame.js";
 import { empty, errorSlot } from "../../parts/notices.js";
 import { currentOffset, pager, table } from "../../parts/table.js";
-import { breakingPoint, historyFigure, reading, SERIES } from "./figure.js";
+import { historyFigure, reading, SERIES } from "./figure.js";
 
 const errors = errorSlot();
 const [against, content, story, toolbar, chart, list] = [
@@ -42,7 +42,7 @@ const refresh = poll(async () => {
 }, errors.show);
 address.watch(["module", "tag", "offset", "metric"], refresh);
 
-async function render({ baseline, points, modules, page }) {
+async function render({ baseline, points, modules, page, tags, story: latest }) {
   if (!baseline) {
     const runs = el("a.button", { href: address.link("") }, "Go to the runs");
     const advice =
@@ -55,11 +55,10 @@ async function render({ baseline, points, modules, page }) {
       : address.link("compare", { baseline: baseline.id, candidate: run.id });
   const offered = address.has("module") ? SERIES.filter(([name]) => name !== "kl") : SERIES;
   const metric = (offered.find(([name]) => name === address.get("metric")) ?? offered[0])[0];
-  const tags = [...new Set(points.flatMap(({ run }) => run.tags))].sort();
 
   if (!chartCard.isConnected) fill(content, story, chartCard, list);
   fill(against, "each run against ", el("bdi", baseline.name));
-  fill(story, tell(points, comparison));
+  fill(story, latest && tell(latest, points, comparison));
   fill(
     toolbar,
     select("module", "Module", [
@@ -83,25 +82,32 @@ async function render({ baseline, points, modules, page }) {
       pager(page),
     ),
   );
-  await draw(chart, () => historyFigure(points, metric), {
+  await draw(chart, () => historyFigure(points, metric, latest), {
     onClick: ({ x }) => location.assign(comparison(points[x])),
   });
 }
 
-function tell(points, comparison) {
-  const index = breakingPoint(points);
-  if (index < 0) return null;
-  const link = (point) => el("a", { href: comparison(point) }, el("bdi", point.run.name));
-  const good = points
-    .slice(0, index)
-    .findLast(({ run }) => run.is_baseline || ["identical", "within_noise"].includes(run.verdict));
-  const [finding] = points[index].findings ?? [];
+function tell({ first, after, unjudged, finding, fixed_by }, points, comparison) {
+  function link(place) {
+    const { run } = points[place];
+    const isAmbiguous = points.some((p) => p.run !== run && p.run.name === run.name);
+    const mark = format.commit(run.git) ?? run.id.slice(0, 8);
+    const name = el("a", { href: comparison(points[place]) }, el("bdi", run.name));
+    return [name, (isAmbiguous || run.git) && ` (${mark})`];
+  }
   return el(
-    "p.notice.bad",
-    good
-      ? ["The latest regression starts with ", link(points[index]), ", after ", link(good)]
-      : ["The earliest regression here is ", link(points[index])],
+    fixed_by == null ? "p.notice.bad" : "p.notice",
+    after == null
+      ? ["The earliest regression here is ", link(first)]
+      : ["The latest regression starts with ", link(first), ", after ", link(after)],
     finding ? [". At fault: ", el("code", finding)] : ".",
+    unjudged.length > 0 && [
+      finding && ".",
+      " It may have come earlier, with ",
+      unjudged.map((place, n) => [n > 0 && " or ", link(place)]),
+      ", which could not be judged.",
+    ],
+    fixed_by != null && [finding && !unjudged.length && ".", " Fixed by ", link(fixed_by), "."],
   );
 }
 
@@ -115,11 +121,19 @@ function runsTable(points, comparison) {
   const name = (point) => [
     el("a", { href: comparison(point) }, el("bdi", point.run.name)),
     point.run.tags.map((tag) => badge(format.shorten(tag, 40))),
+    el("p.muted", format.runDetails(point.run)),
   ];
   return table(
     [
       { title: "Run", class: "name", cell: name },
-      { title: "Verdict", cell: standing },
+      {
+        title: "Verdict",
+        cell: (point) => [
+          standing(point),
+          point.run.failed_checks > 0 && badge("Failed checks", "bad"),
+          runBadges(point.run),
+        ],
+      },
       {
         title: "At fault",
         cell: ({ findings }) => findings?.slice(0, 2).map((title) => el("p", el("code", title))),

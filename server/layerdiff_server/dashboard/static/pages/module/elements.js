@@ -1,6 +1,6 @@
 // Errors element by element, where both runs kept the module's whole output.
 import { STATE } from "../../heatmap/cells.js";
-import { createHeatmap } from "../../heatmap/view.js";
+import { createHeatmap, TOKEN_FILTERS } from "../../heatmap/view.js";
 import { el, fill } from "../../lib/dom.js";
 import * as format from "../../lib/format.js";
 import { axis, draw } from "../../lib/plot.js";
@@ -15,10 +15,15 @@ export function createElements(module, load) {
   const node = el(".slot", card(TITLE, progress("Looking for whole tensors")));
   const [histogram, tally, worst] = [el(".chart"), el("span.aside"), el(".slot")];
   const heatmap = createHeatmap({
-    parameters: ["x", "y"],
+    parameters: ["x", "y", ...TOKEN_FILTERS],
     stateNames: { [STATE.IDENTICAL]: "Equal", [STATE.NONFINITE]: "NaN or Inf" },
     async load(query) {
       const view = await load(query);
+      if (view.filtered_out) {
+        [tally, worst].forEach((part) => fill(part));
+        draw(histogram, () => histogramFigure({ edges: [], counts: [] }));
+        return { values: "", levels: "", states: "" };
+      }
       const { equal, nonfinite } = view.histogram;
       fill(
         tally,
@@ -64,7 +69,8 @@ function worstTable(elements) {
     numeric: true,
     cell: (element) => String(element[key]),
   });
-  const token = ({ position, text }) => [
+  const token = ({ position, text, request }) => [
+    request && el("bdi.muted", `${format.shorten(request, 16)} · `),
     `${position} `,
     text && el("bdi.token", format.shorten(format.token(text), 10)),
   ];

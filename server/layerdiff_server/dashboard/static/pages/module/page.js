@@ -6,7 +6,7 @@ import { moduleName } from "../../lib/format.js";
 import { shortcut } from "../../lib/keys.js";
 import { badge } from "../../parts/badges.js";
 import { frame, setTitle } from "../../parts/frame.js";
-import { followComparison, pair } from "../compare/follow.js";
+import { followComparison, KEPT, pair } from "../compare/follow.js";
 import { createElements } from "./elements.js";
 import { createSeries } from "./series.js";
 import { metricsCard, neighboursCard } from "./summary.js";
@@ -14,7 +14,7 @@ import { metricsCard, neighboursCard } from "./summary.js";
 const module = address.get("module");
 const view = (name, query) => api.get(`views/module/${name}`, { ...pair(), module, ...query });
 const moduleAddress = (other) =>
-  address.link("module", { ...pair(), module: other, ...address.pick("at") });
+  address.link("module", { ...pair(), module: other, ...address.pick("at", ...KEPT) });
 
 const main = frame();
 const [heading, blame, metrics, flow] = [
@@ -31,6 +31,8 @@ const body = el(
   el(".columns", el(".pile", series.charts, flow), el("aside", series.token, metrics)),
   elements.node,
 );
+let showHeader = null;
+address.watch(["at", ...KEPT], () => showHeader?.());
 setTitle(moduleName(module));
 main.append(heading, followComparison({ onResult }));
 
@@ -38,7 +40,8 @@ async function onResult({ report, facets }) {
   const index = report.layers.findIndex((layer) => layer.module === module);
   const culprit = report.culprits.find((each) => each.module === module);
   const layer = report.layers[index];
-  fill(heading, header(report, index, culprit));
+  showHeader = () => fill(heading, header(report, index, culprit));
+  showHeader();
   const neighbours = await view("neighbours"); // also says so if there is no such module
   if (!body.isConnected) main.append(body);
   fill(blame, culprit && el("p.notice.bad", culprit.explanation));
@@ -55,7 +58,7 @@ function header({ baseline, candidate, layers }, index, culprit) {
     shortcut(key, `${text} module`, () => location.assign(href));
     return el("a.button", { href, title: moduleName(layer.module) }, text);
   }
-  const back = address.link("compare", pair());
+  const back = address.link("compare", { ...pair(), ...address.pick(...KEPT) });
   return [
     el("a", { href: back }, "← ", el("bdi", candidate.name), " against ", el("bdi", baseline.name)),
     el("h1", el("code", moduleName(module))),

@@ -27,10 +27,11 @@ export function metricsCard(layer) {
 export function neighboursCard(report, module, { inputs, consumers }, moduleAddress) {
   const layers = new Map(report.layers.map((layer) => [layer.module, layer]));
   const blamed = new Set(report.culprits.map((culprit) => culprit.module));
+  const row = (role, inside) => (each) => [each.own_code ? inside : role, each.module, each.own_code];
   const rows = [
-    ...inputs.map((name) => ["Input", name]),
+    ...inputs.map(row("Input", "Input, made inside")),
     ["This", module],
-    ...consumers.map((name) => ["Consumer", name]),
+    ...consumers.map(row("Consumer", "Read inside")),
   ];
   function link([role, name]) {
     const text = el("code", moduleName(name));
@@ -45,7 +46,9 @@ export function neighboursCard(report, module, { inputs, consumers }, moduleAddr
     ...["median_row_rel_l2", "worst_row_rel_l2", "gain"].map((metric) => ({
       title: METRICS[metric][0],
       numeric: true,
-      cell: ([, name]) => (layers.has(name) ? layerMetric(layers.get(name), metric) : "–"),
+      // A parent's numbers are those of its output, which is another tensor.
+      cell: ([, name, inside]) =>
+        layers.has(name) && !inside ? layerMetric(layers.get(name), metric) : "–",
     })),
   ];
   return card(

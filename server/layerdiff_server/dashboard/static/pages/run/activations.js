@@ -68,7 +68,7 @@ function firstNonfinite({ module, token, place }, heatmap) {
   shortcut("n", "Jump to the first NaN or Inf", jump);
   return el(
     "p.notice.bad",
-    "The first NaN or Inf leaves ",
+    "The first NaN or Inf is made by ",
     el("code", format.moduleName(module)),
     ` at position ${token.position}, step ${token.step}${token.rank ? `, rank ${token.rank}` : ""}.`,
     el("button.small", { onclick: jump, "data-key": "jump" }, "Jump to it"),

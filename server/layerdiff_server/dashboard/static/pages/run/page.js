@@ -4,11 +4,12 @@ import * as api from "../../lib/api.js";
 import { el, fill } from "../../lib/dom.js";
 import * as format from "../../lib/format.js";
 import { IDLE, LIVE, poll, WORKING } from "../../lib/poll.js";
-import { badge, liveBadge, verdictBadge } from "../../parts/badges.js";
+import { badge, liveBadge, runBadges, verdictBadge } from "../../parts/badges.js";
 import { frame, setTitle } from "../../parts/frame.js";
 import { errorSlot } from "../../parts/notices.js";
 import { activationsTab } from "./activations.js";
 import { checksTab } from "./checks.js";
+import { auditAddress, findingsCard } from "./findings.js";
 import { gradientsTab } from "./gradients.js";
 import { metricsTab } from "./metrics.js";
 
@@ -26,16 +27,20 @@ const [heading, tabs] = [
   el("header.page-head"),
   el("nav.tabs", { "aria-label": "Views of the run", hidden: true }),
 ];
-main.append(heading, errors.node, tabs);
+const findings = el(".slot");
+main.append(heading, errors.node, findings, tabs);
 
 // A name means its newest run, so the page keeps to the id that it first finds.
-let path = encodeURIComponent(address.get("run") || "-").replaceAll(".", "%2E");
+let path = encodeURIComponent(address.get("run") || "-");
 let tab;
 let shown;
 
 poll(async () => {
+  // A browser takes the names . and .. for steps of the path, however they are escaped.
+  if (/^\.\.?$/.test(path)) path = (await api.get("runs", { name: path })).items[0]?.id ?? "-";
   const run = await api.get(`runs/${path}`);
   path = run.id;
+  fill(findings, run.regresses && findingsCard(run, (await api.get(`runs/${path}/findings`)).items));
   // A run made by a check alone has no activations to open with.
   const current = TABS.has(address.get("tab"))
     ? address.get("tab")
@@ -75,6 +80,7 @@ function tabLink(run, name, text, current) {
 function header(run) {
   const about = [
     run.model,
+    format.commit(run.git),
     format.plural(run.tokens, "token"),
     format.plural(run.passes, "step"),
     format.bytes(run.bytes),
@@ -85,9 +91,11 @@ function header(run) {
     run.state === "live" && liveBadge(),
     run.is_baseline && badge("Baseline", "accent"),
     run.verdict && verdictBadge(run.verdict),
+    runBadges(run),
     run.tags.map((tag) => badge(format.shorten(tag, 40))),
     el("span.muted", [...about, format.ago(run.started_at)].filter(Boolean).join(" · ")),
     el("span.spacer"),
+    run.passes > 0 && el("a.button", { href: auditAddress(run), "data-key": "audit" }, "Audit"),
     (run.verdict || run.pending) &&
       el("a.button", { href, "data-key": "compare" }, "Compare with the baseline"),
   ];

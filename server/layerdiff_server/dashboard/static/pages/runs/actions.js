@@ -1,7 +1,7 @@
 // Changing a run. Each change is confirmed in a dialog, which also shows why it failed.
 import * as api from "../../lib/api.js";
 import { el } from "../../lib/dom.js";
-import { bytes } from "../../lib/format.js";
+import { bytes, runDetails } from "../../lib/format.js";
 import { errorSlot } from "../../parts/notices.js";
 
 function confirm({ title, content, verb, danger, action }) {
@@ -65,7 +65,10 @@ export function editTags(run, onChange) {
 export function deleteRun(run, onChange) {
   confirm({
     title: ["Delete ", el("bdi", run.name), "?"],
-    content: el("p.muted", `Its ${bytes(run.bytes)} of frames and its comparisons go for good.`),
+    content: [
+      el("p", runDetails(run)),
+      el("p.muted", `Its ${bytes(run.bytes)} of frames and its comparisons go for good.`),
+    ],
     verb: "Delete",
     danger: true,
     action: () => api.request("DELETE", `runs/${run.id}`).then(() => onChange({ deleted: run.id })),

@@ -1,8 +1,8 @@
 // The table of runs.
 import * as address from "../../lib/address.js";
-import { el } from "../../lib/dom.js";
+import { breakable, el } from "../../lib/dom.js";
 import * as format from "../../lib/format.js";
-import { badge, liveBadge, verdictBadge } from "../../parts/badges.js";
+import { badge, liveBadge, runBadges, verdictBadge } from "../../parts/badges.js";
 import { table } from "../../parts/table.js";
 import { deleteRun, editTags, setBaseline } from "./actions.js";
 
@@ -23,6 +23,11 @@ export function runsTable({ page, baseline, culprits, chosen, onChoose, onChange
       title: "Model",
       class: "muted",
       cell: (run) => format.shorten(run.model.split("/").at(-1), 40),
+    },
+    page.items.some((run) => run.git) && {
+      title: "Commit",
+      class: "muted",
+      cell: (run) => format.shorten(format.commit(run.git) ?? "", 32),
     },
     { title: "Tokens", numeric: true, cell: (run) => format.count(run.tokens) },
     { title: "Size", numeric: true, cell: (run) => format.bytes(run.bytes) },
@@ -45,9 +50,10 @@ function name(run) {
     el(
       "a",
       { href: address.link("run", { run: run.id }), "data-key": `run:${run.id}` },
-      el("bdi", run.name),
+      el("bdi", breakable(run.name)),
     ),
     run.state === "live" && liveBadge(),
+    runBadges(run),
     run.tags.map((tag) =>
       el(
         "button.chip",
@@ -67,7 +73,7 @@ function standing(run, baseline, culprits) {
       badge("Failed checks", "bad"),
     );
   if (run.is_baseline) return [badge("Baseline", "accent"), checks];
-  if (!baseline) return checks || el("span.muted", "–");
+  if (!baseline || run.is_aside) return checks || el("span.muted", "–");
   const href = address.link("compare", { baseline: baseline.id, candidate: run.id });
   const link = (content) => el("a", { href, "data-key": `verdict:${run.id}` }, content);
   return [

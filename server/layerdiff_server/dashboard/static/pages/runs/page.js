@@ -41,13 +41,15 @@ const load = api.latestOnly(() =>
     api.get("runs", { ...address.pick(...FILTERS), limit: PAGE, offset: currentOffset() }),
     api.get("baseline"),
     api.get("regressions", { limit: 200 }),
+    api.get("tags", { limit: 1000 }),
   ]),
 );
 
 const refresh = poll(async () => {
   const loaded = await load();
   if (!loaded) return LIVE;
-  const [page, { run: baseline }, regressions] = loaded;
+  const [page, { run: baseline }, regressions, { items: tags }] = loaded;
+  await forgetDeleted(page);
   const culprits = Object.fromEntries(
     regressions.items.map((item) => [item.run_id, item.culprits]),
   );
@@ -56,6 +58,8 @@ const refresh = poll(async () => {
     page,
     baseline,
     culprits,
+    tags,
+    ticked: [...chosen.keys()],
     query: location.search,
     minute: new Date().getMinutes(),
   };
@@ -68,9 +72,8 @@ const refresh = poll(async () => {
 address.watch([...FILTERS, "offset"], refresh);
 
 function render() {
-  const { page, baseline } = state;
+  const { page, baseline, tags } = state;
   const unused = !page.total && !FILTERS.some(address.has);
-  const tags = [...new Set(page.items.flatMap((run) => run.tags))].sort();
   const verdicts = Object.entries(VERDICTS).map(([name, { label }]) => [name, label]);
   toolbar.hidden = unused;
   fill(
@@ -97,6 +100,13 @@ function render() {
   else if (!page.items.length)
     fill(content, empty("No run matches", "Clear the search or the filters."), pager(page));
   else fill(content, runsTable({ ...state, chosen, onChoose, onChange }), pager(page));
+}
+
+/** A ticked run may be on another page, or someone else may have deleted it. */
+async function forgetDeleted(page) {
+  for (const id of [...chosen.keys()].filter((id) => !page.items.some((run) => run.id === id))) {
+    if (!(await api.get("runs", { search: id, limit: 1 })).total) chosen.delete(id);
+  }
 }
 
 function onChoose(run) {

@@ -7,6 +7,7 @@ export function welcome() {
   const server = new URL(".", location).href.replace(/\/$/, "");
   const lines = [
     `export LAYERDIFF_SERVER=${shellWord(server)}`,
+    "ownStore" in document.body.dataset && "export LAYERDIFF_TOKEN=...  # the server's token",
     project !== "default" && `export LAYERDIFF_PROJECT=${shellWord(project)}`,
     "LAYERDIFF_ENABLE=1 LAYERDIFF_RUN=base python your_script.py",
     "LAYERDIFF_ENABLE=1 LAYERDIFF_RUN=candidate python your_script.py",
