@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 VLLM ?= 0.32.0
 VLLM_VENV = .venv-vllm-$(VLLM)
 
-.PHONY: demo test test-slow test-engines lint benchmark
+.PHONY: demo test test-slow test-engines test-sglang test-sweeps lint benchmark
 
 demo: $(VENV)/.demo
 	$(BIN)/layerdiff demo
@@ -14,10 +14,17 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-slow: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadfile -m 'slow and not engines'
+	$(BIN)/pytest -n 2 --dist loadfile -m 'slow and not engines and not sweep'
+
+test-sweeps: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist loadfile -m sweep
 
 test-engines: $(VENV)/.dev $(VLLM_VENV)/.agent
 	VLLM_VENVS=$(abspath $(VLLM_VENV)) $(BIN)/pytest -m engines tests/engines
+
+test-sglang: $(VENV)/.dev .venv-sglang/.engine
+	.venv-sglang/bin/pip install --quiet --disable-pip-version-check --no-deps -e .
+	SGLANG_VENV=$(abspath .venv-sglang) $(BIN)/pytest -m engines tests/engines/test_sglang.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -39,4 +46,9 @@ $(VLLM_VENV)/.engine: tests/engines/install-vllm
 
 $(VLLM_VENV)/.agent: $(VLLM_VENV)/.engine pyproject.toml
 	$(VLLM_VENV)/bin/pip install --quiet --disable-pip-version-check --no-deps -e .
+	touch $@
+
+.venv-sglang/.engine: tests/engines/install-sglang
+	$(MAKE) VLLM=0.35.0 .venv-vllm-0.35.0/.engine
+	tests/engines/install-sglang .venv-sglang $(abspath .venv-vllm-0.35.0)
 	touch $@

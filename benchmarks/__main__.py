@@ -3,7 +3,17 @@
 import subprocess
 import sys
 
-NAMES = ["overhead", "gpu", "peers", "compare", "server", "dashboard", "checks", "accuracy"]
+NAMES = [
+    "overhead",
+    "gpu",
+    "peers",
+    "compare",
+    "server",
+    "dashboard",
+    "checks",
+    "causes",
+    "accuracy",
+]
 
 chosen = sys.argv[1:] or NAMES
 if unknown := set(chosen) - set(NAMES):

@@ -104,10 +104,10 @@ def main() -> None:
             with Server(directory) as server, browser.new_context(viewport=LAPTOP) as context:
                 context.add_init_script(STOPWATCH)
                 first, switches = visit(context, server)
-                times["first heatmap, cold server and browser (target 1.5 s)"].append(first)
+                times["first heatmap, cold server and browser"].append(first)
                 times["first heatmap, second visit"].append(visit(context, server)[0])
                 for metric, milliseconds in switches.items():
-                    times[f"switch to {metric} (target 0.3 s)"].append(milliseconds)
+                    times[f"switch to {metric}"].append(milliseconds)
     for name, values in times.items():
         median, worst = statistics.median(values) / 1000, max(values) / 1000
         print(f"{name}: {median:.2f} s, worst of {repeats} {worst:.2f} s")

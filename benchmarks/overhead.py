@@ -79,34 +79,28 @@ def prefill_memory(pairs: int) -> str:
 
 class Measurement(NamedTuple):
     title: str
-    target: str
     run: Callable[[int], str]
     variables: dict[str, str] = {}  # noqa: RUF012
 
 
 _NO_NATIVE = {"LAYERDIFF_KERNEL": "torch"}
 MEASUREMENTS = {
-    "decode": Measurement(
-        "48-token prefill and 32 decode steps", "1.10×, 90 KB", lambda n: slowdown(DECODE, n)
-    ),
-    "prefill": Measurement("512-token prefill", "1.12×, 90 KB", lambda n: slowdown(PREFILL, n)),
+    "decode": Measurement("48-token prefill and 32 decode steps", lambda n: slowdown(DECODE, n)),
+    "prefill": Measurement("512-token prefill", lambda n: slowdown(PREFILL, n)),
     "torch-decode": Measurement(
-        "Prefill and decode, no native kernel", "1.30×", lambda n: slowdown(DECODE, n), _NO_NATIVE
+        "Prefill and decode, no native kernel", lambda n: slowdown(DECODE, n), _NO_NATIVE
     ),
     "torch-prefill": Measurement(
-        "512-token prefill, no native kernel", "1.30×", lambda n: slowdown(PREFILL, n), _NO_NATIVE
+        "512-token prefill, no native kernel", lambda n: slowdown(PREFILL, n), _NO_NATIVE
     ),
     "skipped": Measurement(
         "Passes outside LAYERDIFF_STEPS",
-        "1.02×",
         lambda n: slowdown(DECODE, n, recorded=False),
         {"LAYERDIFF_STEPS": "1000000"},
     ),
-    "muted": Measurement("Muted passes", "1.02×", muted),
-    "memory": Measurement(
-        f"Extra memory over {MEMORY_STEPS:,} steps", "150 MB, flat", steady_memory
-    ),
-    "prefill-memory": Measurement("Extra memory in 512-token prefills", "150 MB", prefill_memory),
+    "muted": Measurement("Muted passes", muted),
+    "memory": Measurement(f"Extra memory over {MEMORY_STEPS:,} steps", steady_memory),
+    "prefill-memory": Measurement("Extra memory in 512-token prefills", prefill_memory),
 }
 
 
@@ -121,10 +115,10 @@ def main(arguments: Sequence[str] = ()) -> None:
     if options.here:
         print(MEASUREMENTS[options.names[0]].run(options.pairs))
         return
-    print("| Work | Target | Measured |\n|---|---|---|")
+    print("| Work | Measured |\n|---|---|")
     for name in options.names or MEASUREMENTS:
-        title, target, _, variables = MEASUREMENTS[name]
-        print(f"| {title} | {target} | {_measure(name, options.pairs, variables)} |", flush=True)
+        title, _, variables = MEASUREMENTS[name]
+        print(f"| {title} | {_measure(name, options.pairs, variables)} |", flush=True)
 
 
 def _measure(name: str, pairs: int, variables: dict[str, str]) -> str:

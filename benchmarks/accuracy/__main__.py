@@ -1,4 +1,7 @@
-"""python -m benchmarks.accuracy [--seed N] [--healthy N] [--faulty N] [--smallest] [MODEL ...]"""
+"""python -m benchmarks.accuracy [--seed N] [--healthy N] [--faulty N] [--smallest] [MODEL ...]
+
+With --calibrate it measures the spreads of the model of noise instead.
+"""
 
 import argparse
 import random
@@ -8,9 +11,13 @@ from collections import Counter
 from pathlib import Path
 from statistics import median_high
 
+from benchmarks.accuracy.calibration import Calibration
 from benchmarks.accuracy.cases import DTYPES, Planted, Run, faulty_pairs, healthy_pairs, outcome
 from benchmarks.accuracy.faults import KINDS
 from benchmarks.accuracy.subjects import SUBJECTS, load
+from layerdiff_core.spool import spooled_frames
+from layerdiff_server.analysis.comparison import Comparison
+from layerdiff_server.analysis.read.source import HeldRun
 from tests.support.forked import compare
 
 SWEEP_START = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 0.01}
@@ -76,6 +83,21 @@ def smallest(options: argparse.Namespace, folder: Path) -> None:
         print(f"| {kind} | {dtype} | {median_high(sizes) * 100:g}% | {max(sizes) * 100:g}% |")
 
 
+def calibrate(options: argparse.Namespace, folder: Path) -> None:
+    calibration = Calibration()
+    for subject in options.models:
+        for pair in healthy_pairs(subject, options.seed, options.healthy):
+            baseline, candidate = (
+                HeldRun([path.read_bytes() for path in spooled_frames(run.recorded(folder))])
+                for run in pair
+            )
+            comparison = Comparison(baseline, candidate)
+            for _ in comparison.advance():
+                pass
+            calibration.add(comparison.expected())
+    print(calibration.table())
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("models", nargs="*", default=list(SUBJECTS))
@@ -85,12 +107,14 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument(
         "--smallest", action="store_true", help="find the smallest detectable fault"
     )
+    parser.add_argument("--calibrate", action="store_true", help="measure healthy runs' spreads")
     parser.add_argument(
         "--keep", type=Path, help="keep and reuse the runs here, and list the errors"
     )
     options = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory() as scratch:
-        (smallest if options.smallest else score)(options, options.keep or Path(scratch))
+        task = smallest if options.smallest else calibrate if options.calibrate else score
+        task(options, options.keep or Path(scratch))
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+from uuid import uuid4
+
 import pytest
 
 from layerdiff.private_run import private_run
@@ -10,7 +12,7 @@ def record():
     """Into the local store, where commands find it."""
 
     def run(name, model, work):
-        with private_run(model, {"LAYERDIFF_RUN": name}):
+        with private_run(model, {"LAYERDIFF_RUN": name, "LAYERDIFF_LAUNCH_ID": uuid4().hex}):
             return work(model)
 
     return run

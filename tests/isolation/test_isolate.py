@@ -91,6 +91,8 @@ def test_quantization_is_accepted_and_a_bug_in_it_is_not(library):
     candidate, broken = copy.deepcopy(baseline), "model.layers.2.mlp.down_proj"
     linears = {p: m for p, m in candidate.named_modules() if p.endswith("_proj")}
     if library == "torchao":
+        # Once installed, it slows every import of transformers, so the dev extra leaves it out.
+        pytest.importorskip("torchao")
         from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
         quantize_(candidate.model, Int8WeightOnlyConfig())
