@@ -9,7 +9,7 @@ from layerdiff_core.events import Goodbye, Loss
 from layerdiff_server.analysis.align import alignment
 from layerdiff_server.analysis.blame import evidence
 from layerdiff_server.analysis.comparison import Comparison
-from layerdiff_server.analysis.detail import neighbours, whole_pair
+from layerdiff_server.analysis.detail import Neighbour, neighbours, whole_pair
 from layerdiff_server.analysis.health.scan import health_findings
 from tests.support import tiny_models as tiny
 from tests.support.forked import compare
@@ -128,8 +128,8 @@ def test_whole_tensors_make_the_metrics_exact(record):
     assert head.precision["rel_l2"] == head.precision["kl"] == "exact"
     assert layers["model.norm"].precision["rel_l2"] in ("estimate", "exact")
     assert layers["model.layers.0.mlp"].precision["rel_l2"] == "estimate"
-    assert torch.equal(torch.from_numpy(whole_pair(*runs, "lm_head").candidate).double(), c)
-    assert whole_pair(*runs, "model.layers.0.mlp") is None
+    assert torch.equal(torch.from_numpy(whole_pair(*runs, "lm_head", {}).candidate).double(), c)
+    assert whole_pair(*runs, "model.layers.0.mlp", {}) is None
 
     sketched = compare(*(record(lambda m=m: m(TOKENS)) for m in (model, half)))
     head = next(layer for layer in sketched.layers if layer.module == "lm_head")
@@ -141,8 +141,8 @@ def test_whole_tensors_make_the_metrics_exact(record):
 def test_neighbours_come_from_the_recorded_edges(record):
     model = tiny.llama()
     inputs, consumers = neighbours(record(lambda: model(TOKENS)), "model.layers.1.mlp.gate_proj")
-    assert inputs == ["model.layers.1.post_attention_layernorm"]
-    assert consumers == ["model.layers.1.mlp.act_fn"]
+    assert inputs == [Neighbour("model.layers.1.post_attention_layernorm", own_code=False)]
+    assert consumers == [Neighbour("model.layers.1.mlp.act_fn", own_code=False)]
 
 
 @pytest.mark.parametrize(
@@ -163,3 +163,54 @@ def test_health_needs_no_baseline(record, change, kind):
         f.module for f in health_findings(candidate) if f.kind == kind
     ]
     json.loads(compare(baseline, candidate).model_dump_json(), parse_constant=pytest.fail)
+
+
+class Windowed(torch.nn.Module):
+    """Its activation sees `extra` columns of state, so that its rows are no longer tokens'."""
+
+    def __init__(self):
+        super().__init__()
+        self.act, self.out, self.extra, self.gain = torch.nn.SiLU(), torch.nn.Linear(64, 64), 0, 1
+
+    def forward(self, x):
+        if self.extra and x.shape[1] < 10:
+            mixed = self.act(torch.nn.functional.pad(x.mT, (self.extra, 0))).mT[:, self.extra :]
+        else:
+            mixed = self.act(x)
+        return self.out(mixed * (self.gain if x.shape[1] < 10 else 1) + x)
+
+
+def test_rows_that_the_baseline_could_not_map_excuse_no_fault(record):
+    model = tiny.llama()
+    windowed = model.model.layers[1].mlp = Windowed()
+
+    def work(extra, gain):
+        windowed.extra, windowed.gain = extra, gain
+        model(TOKENS[:, 11:], past_key_values=model(TOKENS[:, :11], use_cache=True).past_key_values)
+
+    report = compare(record(lambda: work(3, 1)), record(lambda: work(0, 2)))
+    assert [culprit.module for culprit in report.culprits] == ["model.layers.1.mlp"]
+
+
+def test_wrong_positions_of_patches_are_not_the_tables_fault(record):
+    model, inputs = tiny.llava()
+    tower, pixels = model.model.vision_tower, inputs["pixel_values"]
+    path, embeddings = next(
+        each for each in tower.named_modules() if each[0].endswith("embeddings")
+    )
+
+    def flipped():
+        forward, ids = embeddings.forward, embeddings.position_ids
+
+        def wrong(*args, **kwargs):
+            embeddings.position_ids = ids.flip(-1)
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                embeddings.position_ids = ids
+
+        embeddings.forward = wrong
+        tower(pixels)
+
+    report = compare(record(lambda: tower(pixels)), record(flipped))
+    assert [culprit.module for culprit in report.culprits] == [path]

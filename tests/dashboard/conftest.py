@@ -25,10 +25,10 @@ def site(tmp_path_factory):
 def context(site):
     from playwright.sync_api import expect
 
-    expect.set_options(timeout=120_000)  # only ends a hang
+    expect.set_options(timeout=60_000)  # only ends a hang
     with chromium() as browser:
         context = browser.new_context(viewport=LAPTOP, base_url=f"{site.url.rstrip('/')}/")
-        context.set_default_timeout(120_000)
+        context.set_default_timeout(60_000)
         context.request.get("./", params={"token": site.token})
         yield context
 

@@ -102,7 +102,7 @@ def test_checks_metrics_and_gradients(page):
 def test_history_names_the_run_that_broke_it(page):
     page.goto("history")
     expect(page.locator(".notice")).to_have_text(
-        "The latest regression starts with broken, after same. At fault: blocks.5.mlp"
+        "The latest regression starts with nan, after broken. At fault: blocks.8.attention"
     )
     expect(page.locator("g.xtick")).to_have_text(["base", "same", "broken", "nan"])
     expect(row(page, "broken")).to_contain_text("≈ 0.")

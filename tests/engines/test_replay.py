@@ -7,6 +7,7 @@ import pytest
 from layerdiff_client.cli import main
 from tests.engines.serving import HERE, compare, passes_of, positions_by_request, replay, run_to_end
 
+pytestmark = pytest.mark.slow
 FED = [40 + 2, 3 + 2, 35 + 2]
 
 

@@ -174,4 +174,4 @@ def test_a_prefix_works_whether_or_not_the_proxy_strips_it(tmp_path):
         assert len(links) >= 3
         for link in links:  # so the API's page also needs no other host
             assert link.startswith("/tools/ld/") and api.stranger().get(link).status_code == 200
-        assert api.get("/tools/ld").status_code == 200
+        assert api.get("/tools/ld").headers["location"].endswith("/tools/ld/")

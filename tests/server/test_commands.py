@@ -37,7 +37,10 @@ def test_serve_takes_in_the_spool_judges_runs_and_keeps_tokens_out_of_its_log(tm
         with httpx.Client(base_url=server.url, trust_env=False) as browser:
             assert [browser.get(path).status_code for path in ("/healthz", "/readyz")] == [200, 200]
             assert browser.get("/api/v1/runs").status_code == 401
-            assert [browser.get(link).status_code for _ in range(2)] == [303, 401]
+            assert [browser.get(link).status_code for _ in range(2)] == [303, 303]
+            assert (
+                httpx.get(link, trust_env=False).status_code == 401
+            )  # for anyone else it is spent
             assert browser.get("/api/v1/runs").status_code == 200
             assert browser.get(f"/compare?token={server.token}").status_code == 303
         assert server.stop() == 0

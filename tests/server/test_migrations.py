@@ -35,6 +35,10 @@ def fill(api):
         run_pk = connection.scalar(select(func.max(schema.runs.c.pk)))
         connection.execute(schema.announcements.insert().values(run_pk=run_pk, attempts=1))
         connection.execute(schema.loose_objects.insert().values(object_key="key", due_at=0))
+        finding = {"digest": "d", "found_at": 0, "finding": "{}"}
+        connection.execute(schema.audit_findings.insert().values(run_pk=run_pk, **finding))
+        span = {"start": 0, "stop": 1, "claimed_at": 0}
+        connection.execute(schema.audit_slices.insert().values(run_pk=run_pk, **span))
     assert all(row_counts(api.store.db).values())
 
 

@@ -200,7 +200,7 @@ class _Isolation:
         answer = Answer()
         for path in task.own_folder.glob("*.json"):
             answer.join(Answer.model_validate_json(path.read_bytes()))
-        if not frames or not answer.tokens:
+        if not frames or not (answer.tokens or task.mode == "harm"):
             raise IsolationError(
                 f"The {side} ran no torch model that layerdiff could see. Check that it runs one, "
                 "and that layerdiff is installed in its environment."

@@ -13,8 +13,7 @@ from layerdiff_server.store import slices
 from layerdiff_server.store.findings import findings_of
 from layerdiff_server.store.runs import lock_run
 from layerdiff_server.store.window import Window
-from layerdiff_server.web import access
-from layerdiff_server.web.dependencies import During, Paging, Reader, RunInPath
+from layerdiff_server.web.dependencies import During, Paging, Reader, RunInPath, Sender
 
 router = api_router("audits")
 
@@ -38,9 +37,8 @@ def list_findings(ctx: Reader, run: RunInPath, page: Paging) -> Page[AuditFindin
 
 
 @router.post("/runs/{run}/slices")
-def take_slice(ctx: Reader, run: RunInPath, body: SliceRequest) -> NextSlice:
+def take_slice(ctx: Reader, _: Sender, run: RunInPath, body: SliceRequest) -> NextSlice:
     """The next frames for `audit --reference` to replay. It also needs the ingest scope."""
-    access.require_scope(ctx.identity, ("ingest",))
     record, window = ctx.run_in_path(run), Window.between(body.since, body.until)
     if body.after is None:
         found = slices.claim_slice(ctx.store, record, window)
@@ -51,10 +49,13 @@ def take_slice(ctx: Reader, run: RunInPath, body: SliceRequest) -> NextSlice:
 
 @router.put("/runs/{run}/slices/{start}", status_code=204)
 def finish_slice(
-    ctx: Reader, run: RunInPath, start: Annotated[int, Path(ge=0, lt=1 << 62)], result: SliceResult
+    ctx: Reader,
+    _: Sender,
+    run: RunInPath,
+    start: Annotated[int, Path(ge=0, lt=1 << 62)],
+    result: SliceResult,
 ) -> None:
     """Store what the reference found. It also needs the ingest scope."""
-    access.require_scope(ctx.identity, ("ingest",))
     record, evidence = ctx.run_in_path(run), result.model_dump(exclude={"tokens", "culprits"})
     with ctx.store.db.write() as connection:
         lock_run(connection, record)

@@ -89,7 +89,11 @@ class Attribution:
                 if (source_row_set := measured.row_sets[source]) in rerouted:
                     marks[rerouted[source_row_set]] |= int(Mark.EXCUSED)
                 elif source.is_choice and node.from_leaf:
-                    marks[errors[source_row_set] > 0] |= int(Mark.INTEGERS_DIFFER)
+                    # An image's position ids are one row of the sample, not one of each patch.
+                    ids = np.nan_to_num(
+                        errors[source_row_set], nan=self._levels.get(source.site, 0)
+                    )
+                    marks[ids > 0] |= int(Mark.INTEGERS_DIFFER)
             if not node.is_router:  # what a call returns beside a choice may follow from it
                 for other in node.site.call.outputs if node.site.is_output else ():
                     chooser = measured.by_site.get(other)

@@ -70,7 +70,11 @@ class Choices:
                 if (scores[1] == 0).any(axis=1).all():  # only the chosen experts have a weight
                     self.followers.add(row_set)
                     self.rerouted[row_set] = ((scores[0] == 0) != (scores[1] == 0)).any(axis=1)
-            elif not (node.is_choice or node.site.spec.logits) and one_sided[row_set].any():
+            elif (
+                not (node.is_choice or node.site.spec.logits)
+                and one_sided[row_set].any()
+                and _is_given_some_tokens(row_set, one_sided | measured.distances.compared)
+            ):
                 self.rerouted.setdefault(row_set, one_sided[row_set])
 
     def weigh(self, evidence: Evidence, node: MatchedTensor) -> None:
@@ -136,6 +140,12 @@ def chooses(node: MatchedTensor) -> bool:
     if node.site.is_output:
         return any(site.is_float for site in node.site.call.inputs)
     return any(source.is_router and source.site.width > node.site.width for source in node.sources)
+
+
+def _is_given_some_tokens(row_set: int, has_row: Flags) -> bool:
+    """As an expert is. If it gets them all, the baseline lacks rows because they were unmapped."""
+    first = has_row[(has_row & has_row[row_set]).any(axis=1).argmax()]
+    return bool((first & ~has_row[row_set]).any())
 
 
 def _beside(node: MatchedTensor, measured: Measured) -> list[MatchedTensor]:

@@ -46,8 +46,12 @@ def with_isolation(report: Report, grafting: Grafting) -> Report:
     if grafting.doubt and report.verdict in ("identical", "within_noise"):
         report.verdict = "inconclusive"
         report.summary = f"No module errs on exact inputs, but {grafting.doubt}."
-    elif grafting.proof and grafting.proof.unexplained and report.culprits:
-        report.summary += " Without these faults, something is still unexplained."
+    elif grafting.proof and grafting.proof.unexplained:
+        if report.culprits:
+            report.summary += " Without these faults, something is still unexplained."
+        elif report.verdict in ("identical", "within_noise"):
+            report.verdict = "inconclusive"
+            report.summary = "No module errs on exact inputs, but the output moves more than noise."
     return report
 
 
