@@ -170,7 +170,7 @@ class Windowed(torch.nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.act, self.out, self.extra, self.gain = torch.nn.SiLU(), torch.nn.Linear(64, 64), 0, 1
+        self.act, self.out, self.extra, self.gain = torch.nn.SiLU(), torch.nn.Linear(96, 96), 0, 1
 
     def forward(self, x):
         if self.extra and x.shape[1] < 10:

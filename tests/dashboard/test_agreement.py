@@ -64,7 +64,7 @@ def test_nan_is_added_by_one_module_and_sorts_first(page, site):
 
 
 def test_a_parents_output_is_not_shown_as_an_input(page):
-    page.goto(f"module?{PAIR}&module=blocks.5.mlp")
+    page.goto(f"module?{PAIR}&module=head")
     row = page.locator("tr", has_text="inside").first
     expect(row.locator("td.numeric")).to_have_text(["–"] * 3)
 
