@@ -16,8 +16,8 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -m 'slow and not engines and not sweep'
 
-test-sweeps: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadfile -m sweep
+test-sweeps: $(VENV)/.dev $(VLLM_VENV)/.agent
+	VLLM_VENVS=$(abspath $(VLLM_VENV)) $(BIN)/pytest -n 2 --dist loadfile -m sweep
 
 test-engines: $(VENV)/.dev $(VLLM_VENV)/.agent
 	VLLM_VENVS=$(abspath $(VLLM_VENV)) $(BIN)/pytest -m engines tests/engines

@@ -26,6 +26,15 @@ def spoiled_weight(module):
     weight.copy_(before)
 
 
+def add_noise(model, size):
+    def noisy(module, args, out):
+        return (out[0] * (1 + size * torch.randn(out[0].shape))).to(out[0].dtype), *out[1:]
+
+    for path, module in model.named_modules():
+        if path.endswith("down_proj"):
+            module.register_forward_hook(noisy)
+
+
 def wrong_scale_at_decode(module):
     kernel = module.attn.impl
     forward, scale = kernel.forward, kernel.scale
@@ -55,12 +64,15 @@ def main():
     parser.add_argument("prompts", type=json.loads)
     parser.add_argument("--fault", action="append", default=[])
     parser.add_argument("--options", type=json.loads, default={})
+    parser.add_argument("--noise", type=float, help="in every down_proj, from the start")
     args = parser.parse_args()
 
     load_cached_graphs()
     llm = LLM(
         args.model, max_model_len=256, max_num_seqs=4, max_num_batched_tokens=256, **args.options
     )
+    if args.noise:
+        llm.apply_model(lambda model: add_noise(model, args.noise))
     prompts = [{"prompt_token_ids": ids} for ids in args.prompts]
     sampling = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True, logprobs=5)
     steps = [step for each in llm.generate(prompts, sampling) for step in each.outputs[0].logprobs]
