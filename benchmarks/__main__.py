@@ -9,6 +9,7 @@ NAMES = [
     "peers",
     "compare",
     "server",
+    "endless",
     "dashboard",
     "checks",
     "causes",

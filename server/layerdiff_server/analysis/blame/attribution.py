@@ -12,6 +12,7 @@ from layerdiff_server.analysis.blame.prediction import Prediction
 from layerdiff_server.analysis.blame.sums import Sums
 from layerdiff_server.analysis.measure.errors import Measured
 from layerdiff_server.analysis.read.sites import TensorSite
+from layerdiff_server.analysis.rounding import row_roundoff
 
 _OFFSET_GAIN = 2.5
 
@@ -115,16 +116,21 @@ class Attribution:
     def _inherited(self, node: MatchedTensor, measured: Measured, errors: Matrix) -> Matrix:
         """A source with no row for a token, such as an encoder's, hands on its usual error."""
         sources = [source for source in node.sources if not source.is_choice]
+        cast = 0.0
         if self.grafted:
-            sources = [
+            replaced = [
                 source
                 for source in sources
-                if node.site in source.site.twins
-                or self.grafted.isdisjoint(twin.key for twin in source.site.twins)
+                if node.site not in source.site.twins
+                and not self.grafted.isdisjoint(twin.key for twin in source.site.twins)
             ]
+            sources = [source for source in sources if source not in replaced]
+            cast = max(map(_cast_error, replaced), default=0.0)
         handed = errors[[measured.row_sets[source] for source in sources]]
         levels = np.array([self._levels.get(source.site, 0) for source in sources], np.float32)
-        largest: Matrix = np.where(np.isnan(handed), levels[:, None], handed).max(axis=0, initial=0)
+        largest: Matrix = np.where(np.isnan(handed), levels[:, None], handed).max(
+            axis=0, initial=cast
+        )
         return largest
 
     def _note_levels(self, measured: Measured, errors: Matrix) -> None:
@@ -169,3 +175,11 @@ class Attribution:
                     squares + float(lengths @ lengths),
                     count + len(lengths),
                 )
+
+
+def _cast_error(node: MatchedTensor) -> float:
+    """A grafted tensor is rounded to the candidate's dtype, and hands that error on."""
+    ours, theirs = (
+        row_roundoff(s.spec.dtype) for s in (node.site, node.match.hypothesis.baseline[0])
+    )
+    return ours if ours > theirs else 0.0
