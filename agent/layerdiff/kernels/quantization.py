@@ -37,9 +37,21 @@ def find_grid(rows: NDArray[np.float32]) -> Grid | None:
             found.append((levels.mean() / group, group, gaps[levels > 1], int(levels.max())))
     if not found:
         return None
+    for _, group, gaps, most in reversed(found):
+        if step := _even_step(gaps):
+            return Grid(group, step, most)
     fewest = min(share for share, *_ in found)
     _, group, gaps, most = next(each for each in found if each[0] <= 1.12 * fewest)
     return Grid(group, _step(gaps), most)
+
+
+def _even_step(gaps: NDArray[Any]) -> float | None:
+    """Where most groups' levels are evenly spaced. Two groups with two scales are not."""
+    units = np.where(gaps > 0, gaps, np.inf).min(axis=1, keepdims=True)
+    steps = gaps / units
+    spans = steps.sum(axis=1)
+    is_even = (np.abs(steps - steps.round()).max(axis=1) < 0.1) & (spans <= _MOST_LEVELS)
+    return float(np.sqrt(np.mean(spans[is_even] ** -2.0))) if is_even.mean() > 0.75 else None
 
 
 def _step(gaps: NDArray[Any]) -> float:

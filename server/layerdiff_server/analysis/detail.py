@@ -58,7 +58,7 @@ def _neighbours(layout: Layout, module: str) -> tuple[list[Neighbour], list[Neig
             )
     own = next(call for call in calls if call.module == module)
     made = {tensor for _, tensor in own.outputs}
-    inputs = [maker for _, tensor in own.inputs if (maker := makers[tensor])]
+    inputs = [found for _, tensor in own.inputs if (found := makers[tensor])]
     readers = [Neighbour(c.module, False) for c in calls if made & {t for _, t in c.inputs}]
     if not readers and own.parent >= 0:
         readers = [Neighbour(calls[own.parent].module, True)]
