@@ -8,7 +8,7 @@ from tests.support.forked import compare
 
 @pytest.mark.parametrize(
     "subject",
-    ["bert", *(pytest.param(name, marks=pytest.mark.slow) for name in ("distilgpt2", "t5"))],
+    ["bert", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("distilgpt2", "t5"))],
 )
 def test_healthy_pairs_are_cleared_and_faults_are_named(subject, tmp_path):
     pairs = healthy_pairs(subject, seed=0, count=3) + faulty_pairs(subject, seed=0, count=5)

@@ -8,6 +8,7 @@ import multiprocessing
 import random
 import signal
 import sys
+import traceback
 
 import torch
 from torch import nn
@@ -22,8 +23,8 @@ def count_lost(deadlines, seed):
     model = nn.Sequential(nn.Embedding(50, 16), *[nn.Linear(16, 16) for _ in range(20)])
     ids, fired, lost, draw = torch.randint(50, (2, 4)), [], 0, random.Random(seed)
 
-    def expire(*_):
-        fired.append(kind)
+    def expire(_, frame):
+        fired.append(traceback.format_stack(frame, 6))
         raise kind("the deadline")
 
     signal.signal(signal.SIGALRM, expire)
@@ -37,6 +38,7 @@ def count_lost(deadlines, seed):
                 if draw.random() < 0.02:
                     dumper.flush(0)
             lost += 1
+            print(f"{kind.__name__} was lost at:", *fired[0], sep="\n", file=sys.stderr)
         except kind:
             pass
     model(ids)

@@ -76,7 +76,9 @@ def test_a_frame_cut_anywhere_is_refused():
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the damage makes NaN and Inf
-@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 300), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "seeds", [range(20), pytest.param(range(20, 300), marks=pytest.mark.sweep)]
+)
 def test_no_route_fails_on_what_ingest_accepted(api, seeds):
     send_frames(api, [rich_frame("base")])
     api.ok("PUT", "baseline", {"run": "base"})

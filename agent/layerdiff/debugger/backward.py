@@ -131,7 +131,7 @@ def _replay(siblings: list[BackwardCall]) -> None:
             _replay(call.children)
             continue
         name = f"{call.name}:backward"
-        with calls.open_call(name, call.cls, entering, kind="backward") as opened:
+        with calls.OpenCall(name, call.cls, entering, kind="backward") as opened:
             _replay(call.children)
             opened.output = leaving
 

@@ -82,7 +82,7 @@ class OperatorMode(TorchFunctionMode):
         if chosen and observer.records_forward:
             read = (None, *args[1:]) if name in _OVERWRITING else args
             named = {key: value for key, value in kwargs.items() if key != "out"}
-            with calls.open_call(chosen, name, read, named) as call:
+            with calls.OpenCall(chosen, name, read, named) as call:
                 result = func(*args, **kwargs) if writes else result
                 call.output = args[0] if name == "setitem" else result
         elif writes:

@@ -27,7 +27,9 @@ def find_grid(rows: NDArray[np.float32]) -> Grid | None:
     if not len(rows) or width < _GROUPS[0]:
         return None
     # A checkpoint in bfloat16 repeats values too, and that is no quantization.
-    shaken = rows * np.random.default_rng(0).uniform(0.9, 1.1, rows.shape).astype(np.float32)
+    # No numpy.random here: importing it on the model's thread could swallow the host's deadline.
+    spread = np.arange(rows.size).reshape(rows.shape) * 0.618034 % 1
+    shaken = rows * (0.9 + 0.2 * spread).astype(np.float32)
     plain = (shaken.view(np.uint32) >> 16 << 16).view(np.float32)
     found = []
     for group in [size for size in _GROUPS if size < width and not width % size] + [width]:

@@ -1,7 +1,6 @@
 """Recording what is not a module's call: dumps, operators and gradients."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -16,15 +15,11 @@ from layerdiff.capture.state import context as contexts
 from layerdiff.capture.state import control
 from layerdiff.capture.state.threads import clock, thread
 from layerdiff.capture.stream import writer
+from layerdiff.capture.trace.tape import Tape
 from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.notices import warn_once
 
 given_feed: ContextVar[Feed | None] = ContextVar("layerdiff_tokens", default=None)
-
-
-@dataclass(slots=True)
-class OpenCall:
-    output: Any = None
 
 
 def current_origin() -> Origin | None:
@@ -42,46 +37,60 @@ def is_wanted(name: str, cls: str, context: Mapping[str, object]) -> bool:
     return is_chosen(name, cls, None, choice.exclude) and passes_filter(name, cls, step, tags)
 
 
-@contextmanager
-def open_call(
-    name: str,
-    cls: str,
-    args: Any = (),
-    kwargs: Mapping[str, Any] | None = None,
-    kind: Kind = "operator",
-    context: Mapping[str, object] | None = None,
-    origin: Origin | None = None,
-    whole: bool = False,
-) -> Iterator[OpenCall]:
-    """Record a call whose result the block puts in `.output`.
+@dataclass(slots=True)
+class OpenCall:
+    """Records a call whose result the block puts in `.output`.
 
     It joins the running pass. Outside one it belongs to the tokens of `origin`, or to the step.
+    It is no generator: an abandoned one is closed later, where an exception would be swallowed.
     """
-    call, tape, recording = OpenCall(), thread.tape, None
-    if tape is None and guard.can_record():
-        step = clock.use() if origin is None else origin.step
-        if control.records(step) and (origin is None or origin.model.is_alive):
-            recording = Recording(origin or step, stray=True, feed=given_feed.get())
-            tape = recording.tape
-    if not tape:
-        yield call
-        return
-    full = control.current().full
-    info = named_info(name, cls, kind, whole or (full is not None and full.matches(name, cls)))
-    tags = contexts.current.get()
-    running = False
-    try:
-        tape.enter(info, args, kwargs or {}, contexts.merged(tags, context) if context else tags)
-        running = True
-        yield call
-        running = False
-        tape.exit(call.output)
-    except BaseException:
-        tape.unwind(running)
-        raise
-    finally:
-        if recording is not None:
-            _close(recording)
+
+    name: str
+    cls: str
+    args: Any = ()
+    kwargs: Mapping[str, Any] | None = None
+    kind: Kind = "operator"
+    context: Mapping[str, object] | None = None
+    origin: Origin | None = None
+    whole: bool = False
+    output: Any = None
+    _tape: Tape | None = None
+    _recording: Recording | None = None
+
+    def __enter__(self) -> "OpenCall":
+        tape, origin = thread.tape, self.origin
+        if tape is None and guard.can_record():
+            step = clock.use() if origin is None else origin.step
+            if control.records(step) and (origin is None or origin.model.is_alive):
+                self._recording = Recording(origin or step, stray=True, feed=given_feed.get())
+                tape = self._recording.tape
+        if not tape:
+            return self
+        full, tags = control.current().full, contexts.current.get()
+        whole = self.whole or (full is not None and full.matches(self.name, self.cls))
+        info = named_info(self.name, self.cls, self.kind, whole)
+        tags = contexts.merged(tags, self.context) if self.context else tags
+        self._tape = tape
+        try:
+            tape.enter(info, self.args, self.kwargs or {}, tags)
+            return self
+        except BaseException:
+            tape.unwind(False)
+            raise
+
+    def __exit__(self, raised: object, *_: object) -> None:
+        try:
+            if self._tape and raised:
+                self._tape.unwind(True)
+            elif self._tape:
+                self._tape.exit(self.output)
+        except BaseException:
+            if self._tape:
+                self._tape.unwind(False)
+            raise
+        finally:
+            if self._recording is not None:
+                _close(self._recording)
 
 
 def record_call(
@@ -96,7 +105,7 @@ def record_call(
 ) -> None:
     """Record a call that has already returned."""
     args = inputs if isinstance(inputs, (tuple, list)) else (inputs,)
-    with open_call(name, cls, args, None, kind, context, origin, whole) as call:
+    with OpenCall(name, cls, args, None, kind, context, origin, whole) as call:
         call.output = outputs
 
 

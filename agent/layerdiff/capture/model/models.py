@@ -70,6 +70,7 @@ class Model:
         self._name = ""
         self._announced = 0
         self._transient: set[type] = set()
+        self.choice: control.Choice | None = None  # that the last whole survey applied
         self.survey()
 
     @property
