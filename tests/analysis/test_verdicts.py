@@ -186,7 +186,7 @@ def test_rows_that_the_baseline_could_not_map_excuse_no_fault(record):
 
     def work(extra, gain):
         windowed.extra, windowed.gain = extra, gain
-        model(TOKENS[:, 11:], past_key_values=model(TOKENS[:, :11], use_cache=True).past_key_values)
+        tiny.in_chunks(model, TOKENS, [11, 5])
 
     report = compare(record(lambda: work(3, 1)), record(lambda: work(0, 2)))
     assert [culprit.module for culprit in report.culprits] == ["model.layers.1.mlp"]
