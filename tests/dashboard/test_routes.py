@@ -22,11 +22,9 @@ def test_data_needs_a_token(site, path):
 def test_a_page_loads_only_its_own_files_which_browsers_may_keep(site):
     addresses = re.findall(r'(?:src|href)="([^"]+)"', site.http.get("/compare").text)
     assert any(address.endswith("plotly.min.js") for address in addresses)
-    for address in addresses:
-        assert address.startswith("/tools/ld/static/")
-        assert (
-            "immutable" in site.http.get(address.removeprefix("/tools/ld")).headers["cache-control"]
-        )
+    for address in (each.removeprefix("/tools/ld/") for each in addresses):
+        assert address.startswith("static/")
+        assert "immutable" in site.http.get(f"/{address}").headers["cache-control"]
     assert site.http.get("/static/older/icon.svg").headers["cache-control"] == "no-store"
     assert site.http.get(f"/static/{assets.version()}/..%2Fassets.py").status_code == 404
 
