@@ -7,10 +7,12 @@ import torch
 import transformers as hf
 
 from layerdiff import dumper
-from layerdiff.kernels import fingerprint
+from layerdiff.kernels import Batch, fingerprint
+from layerdiff.kernels.triton_trial import KERNELS
 from layerdiff_client import Client
 from layerdiff_client.diagnosis import diagnose_gpu
 from tests.graphs.test_replays import TinyForCausalLM, assert_quiet, hashes, texts
+from tests.kernels.reference import as_array, assert_rows, finish
 from tests.support.recorded import reset_agent
 
 pytestmark = pytest.mark.parametrize("graphs", ["cuda"], indirect=True)
@@ -93,6 +95,19 @@ def test_a_weight_has_the_fingerprint_that_it_has_on_a_cpu(graphs, shape):
     assert [found.norm, *found.buckets] == pytest.approx(
         [wanted.norm, *wanted.buckets], rel=1e-4, abs=0.02
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int64])
+def test_the_fused_kernel_matches_the_reference(graphs, dtype):
+    for width in (1, 31, 64, 576, 1001, 4096, 14336):
+        tensor = (torch.randn(5, width) * 30).to(dtype)
+        tensor[1] = 0
+        if dtype.is_floating_point:
+            tensor[2, ::7], tensor[3, -1] = torch.nan, torch.finfo(dtype).min
+        batch = Batch()
+        batch.add(tensor.cuda(), width)
+        assert_rows(finish(batch)[0], as_array(tensor, width))
+    assert KERNELS[torch.device("cuda", 0), dtype].trusted
 
 
 def test_a_long_pass_reads_only_its_budget(graphs, record):

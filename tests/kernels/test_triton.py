@@ -26,6 +26,7 @@ def run(*arguments, **variables):
 def test_the_interpreted_kernel_passes_the_tests_of_every_path():
     files = [HERE / "test_agreement.py", HERE / "interpreted_trial.py"]
     options = ["-q", "-p", "no:cacheprovider", "-k", "not logits and not fingerprint"]
+    options += ["-W", "ignore::RuntimeWarning"]  # the interpreter computes NaN with NumPy
     examples = os.environ.get("KERNEL_EXAMPLES", "4")
     run("-m", "pytest", *options, *files, TRITON_INTERPRET="1", KERNEL_EXAMPLES=examples)
 
