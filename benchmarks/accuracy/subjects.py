@@ -166,10 +166,11 @@ def feed(subject: Subject, model, given: torch.Tensor, other: torch.Tensor, sche
         model(**arguments, decoder_input_ids=target)
     elif subject.family == "decoder" and schedule in ("plain", "chunked"):
         sizes = [given.shape[1] - DECODE_STEPS] + [1] * DECODE_STEPS
-        kept = None
-        for chunk in given.split(
-            sizes if schedule == "plain" else max(17, given.shape[1] // 8), dim=1
-        ):
-            kept = model(chunk, use_cache=True, **{key: kept})[key]
+        sizes = sizes if schedule == "plain" else max(17, given.shape[1] // 8)
+        kept, positions = None, torch.arange(given.shape[1])[None]
+        for chunk, places in zip(given.split(sizes, 1), positions.split(sizes, 1), strict=True):
+            # Without positions, Bamba numbers every chunk from 0, and its logits are 5% off.
+            more = {"position_ids": places} if subject.checkpoint == "bamba" else {}
+            kept = model(chunk, use_cache=True, **{key: kept}, **more)[key]
     else:
         model(**arguments)

@@ -58,6 +58,20 @@ def assert_unharmed(result, plain_output):
     assert 1 <= len(lines) <= 3 and all(line.startswith("layerdiff: ") for line in lines), lines
 
 
+def test_no_thread_is_left_for_python_to_stop():
+    program = """
+import atexit, sys, threading
+sys.setswitchinterval(10)  # a thread runs only while the others wait
+atexit.register(lambda: print([thread.name for thread in threading.enumerate()]))
+import torch
+torch.nn.Sequential(torch.nn.Linear(4, 4))(torch.ones(2, 4))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=environment(), capture_output=True, text=True
+    )
+    assert (done.stdout, passes(spooled())) == ("['MainThread']\n", 1)
+
+
 def test_a_hanging_server_changes_nothing_and_loses_nothing(plain_output):
     with MockServer(lambda body: HANG) as mock:
         assert_unharmed(run_host(SERVER=mock.url), plain_output)

@@ -6,10 +6,13 @@ handler can land there and leave one taken for ever.
 
 import _thread
 import threading
+import time
 from collections.abc import Callable
 from queue import SimpleQueue
 
 from layerdiff_core.interrupts import ignoring
+
+_EXIT_SECONDS = 0.3  # only a thread that waits for the network takes longer
 
 
 def start(work: Callable[[], object], name: str) -> bool:
@@ -42,3 +45,13 @@ def run_and_wait(work: Callable[[], object]) -> None:
         done.get()
     else:
         work()
+
+
+def wait_for_threads() -> None:
+    """At exit. Python stops a daemon thread wherever it is, and inside torch that aborts the
+    process. Any thread can be there, since the garbage collector frees the host's tensors too.
+    """
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for thread in threading.enumerate():
+        if thread.name.startswith("layerdiff-") and thread.is_alive():
+            thread.join(max(deadline - time.monotonic(), 0))

@@ -300,4 +300,5 @@ def _size_of(chunk: Chunk) -> int:
     return _JOB_BYTES + chunk.summaries.nbytes + len(chunk.log) * 8
 
 
+atexit.register(background.wait_for_threads)  # the last to be registered runs first
 atexit.register(close)
