@@ -60,8 +60,9 @@ def assert_unharmed(result, plain_output):
 
 def test_no_thread_is_left_for_python_to_stop():
     program = """
-import atexit, sys, threading
-sys.setswitchinterval(10)  # a thread runs only while the others wait
+import atexit, threading, time
+delete = threading.Thread._delete
+threading.Thread._delete = lambda thread: (time.sleep(0.1), delete(thread))  # a busy machine
 atexit.register(lambda: print([thread.name for thread in threading.enumerate()]))
 import torch
 torch.nn.Sequential(torch.nn.Linear(4, 4))(torch.ones(2, 4))
