@@ -4,6 +4,9 @@ import base64
 import io
 import struct
 import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import Annotated, Any
 
@@ -122,8 +125,21 @@ def encode_frame(frame: Frame) -> bytes:
 
 def decode_frame(data: bytes) -> Frame:
     """Read and check a frame. Anything wrong with the bytes raises `FrameError`."""
-    try:
+    frame, read_rows = open_frame(data)
+    read_rows()
+    return frame
+
+
+def open_frame(data: bytes) -> tuple[Frame, Callable[[], None]]:
+    """A frame whose rows, nearly all of its bytes, hold nothing until the function is called."""
+    with _as_frame_errors():
         return _decode(data)
+
+
+@contextmanager
+def _as_frame_errors() -> Iterator[None]:
+    try:
+        yield
     except zlib.error as error:
         raise FrameError(f"A compressed part of the frame is damaged: {error}.") from None
     except ValidationError as error:
@@ -148,10 +164,11 @@ class _Reader:
         return part
 
     def array(self, dtype: DTypeLike, count: int) -> NDArray[Any]:
-        return np.frombuffer(self.take(count * np.dtype(dtype).itemsize), dtype)
+        """A copy, since a view would keep the frame's bytes alive."""
+        return np.frombuffer(bytes(self.take(count * np.dtype(dtype).itemsize)), dtype)
 
 
-def _decode(data: bytes) -> Frame:
+def _decode(data: bytes) -> tuple[Frame, Callable[[], None]]:
     head_size, reader = _open(data)
     text = inflate(reader.take(head_size), limits.HEADER_BYTES, "header")
     header = _Header.model_validate_json(text)
@@ -169,14 +186,19 @@ def _decode(data: bytes) -> Frame:
         raise FrameTooLargeError(f"The frame has over {_FRAME_ENTRIES} calls and tensors.")
 
     starts = np.cumsum([0, *(layout.row_starts[-1] for layout in used)])
-    rows = _read_rows(reader, int(starts[-1]), header.counts)
+    if (count := int(starts[-1])) > limits.FRAME_ROWS:
+        raise FrameTooLargeError(f"The frame has {count} rows; the limit is {limits.FRAME_ROWS}.")
+    counts = reader.take(header.counts)
+    measures = reader.take(count * _ROW_PARTS["measures"].itemsize)
+    rows = np.empty(count, ROW)
     passes = [
         _read_pass(reader, item, used[index], rows[starts[index] : starts[index + 1]])
         for index, item in enumerate(header.passes)
     ]
     if len(reader.rest):
         raise FrameError("The frame is longer than its header says.")
-    return Frame(header.run, header.stream, header.seq, passes, header.events, header.resumes_at)
+    frame = Frame(header.run, header.stream, header.seq, passes, header.events, header.resumes_at)
+    return frame, partial(_read_rows, rows, measures, counts)
 
 
 def _open(data: bytes) -> tuple[int, _Reader]:
@@ -196,18 +218,15 @@ def _open(data: bytes) -> tuple[int, _Reader]:
     return head_size, _Reader(rest)
 
 
-def _read_rows(reader: _Reader, count: int, counts_size: int) -> Rows:
-    if count > limits.FRAME_ROWS:
-        raise FrameTooLargeError(f"The frame has {count} rows; the limit is {limits.FRAME_ROWS}.")
-    expected = count * _ROW_PARTS["counts"].itemsize
-    counts = inflate(reader.take(counts_size), expected, "table of counts")
+@_as_frame_errors()
+def _read_rows(rows: Rows, measures: memoryview, packed_counts: memoryview) -> None:
+    expected = len(rows) * _ROW_PARTS["counts"].itemsize
+    counts = inflate(packed_counts, expected, "table of counts")
     if len(counts) != expected:
         raise FrameError("The frame's table of counts does not fit its rows.")
-    measures = reader.array(_ROW_PARTS["measures"], count)
-    parts = np.empty(count, _ROW_PARTS)
-    parts["measures"] = measures
+    parts = rows.view(_ROW_PARTS)
+    parts["measures"] = np.frombuffer(measures, _ROW_PARTS["measures"])
     parts["counts"] = np.frombuffer(counts, _ROW_PARTS["counts"])
-    return parts.view(ROW)
 
 
 def _read_pass(reader: _Reader, header: _PassHeader, layout: Layout, rows: Rows) -> Pass:

@@ -93,21 +93,22 @@ class Comparison:
         self._passed, self._false_alarm_rate = passed, false_alarm_rate
         self.faults: dict[str, MatchedTensor] = {}  # where each culprit of the last report errs
         self._options = options or CompareOptions()
-        self._baseline, self._candidate = RunIndex(baseline), RunIndex(candidate)
-        self._noise_run = RunIndex(noise) if noise else None
         self._health = HealthScan()
+        self._baseline, self._candidate = RunIndex(baseline), RunIndex(candidate, self._health.add)
+        self._noise_run = RunIndex(noise) if noise else None
         self._pipeline: _Pipeline | None = None
         self._noise: Compared | None = None
 
     def advance(self, progress: Callable[[float], None] | None = None) -> Iterator[Tile]:
         """Compare the candidate's frames that have not been seen yet."""
         pipeline = self._started()
-        chunks = list(pipeline.alignment.advance(self._health.add))
+        chunks = list(pipeline.alignment.advance())
         for number, token_pairs in enumerate(chunks):
             if tile := pipeline.compare(token_pairs):
                 yield tile
             if progress:
                 progress((number + 1) / len(chunks))
+        self._candidate.catch_up()
         self._baseline.release()
         self._candidate.release()
 
@@ -131,6 +132,7 @@ class Comparison:
 
     def report(self) -> Report:
         compared = self._started().result()
+        self._candidate.catch_up()
         terms = Terms(self._options, self._noise, self._passed, self._false_alarm_rate)
         report, blame = write_report(compared, self._health, terms)
         self.faults = {suspect.call.label: suspect.fault.node for suspect in blame.suspects_found}
@@ -150,7 +152,7 @@ class Comparison:
 
     def _started(self) -> _Pipeline:
         if self._pipeline is None and self._options.audit:
-            self._pipeline = _Pipeline(Copies(self._candidate, self._health.add))
+            self._pipeline = _Pipeline(Copies(self._candidate))
         if self._pipeline is None:
             self._baseline.scan()
             module_map = self._options.module_map

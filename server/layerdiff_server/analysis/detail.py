@@ -76,9 +76,8 @@ def whole_pair(
 ) -> WholePair | None:
     """The module's main output for the first tokens that both runs kept whole."""
     reference, run = RunIndex(baseline), RunIndex(candidate)
-    kept: list[bool] = []
-    reference.scan(lambda frame: kept.append(any(item.whole for item in frame.passes)))
-    if not any(kept):
+    reference.scan()
+    if not reference.has_whole_tensors:
         return None
     alignment = Alignment(reference, run, module_map)
     found: list[tuple[TokenPair, NDArray[Any], NDArray[Any]]] = []

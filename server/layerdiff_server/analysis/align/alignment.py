@@ -1,8 +1,7 @@
 """One candidate run laid against the baseline, chunk by chunk, as its frames arrive."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
-from layerdiff_core.frame import Frame
 from layerdiff_server.analysis.align.causality import is_causal, rename_as_causal
 from layerdiff_server.analysis.align.gather import Gathered, gather
 from layerdiff_server.analysis.align.graph import MatchedTensor, build_graph
@@ -43,9 +42,9 @@ class Alignment:
         """The keys of the sites whose tensors `isolate` replaced once they were recorded."""
         return frozenset(self.candidate.grafting.sites if self.candidate.grafting else ())
 
-    def advance(self, watch: Callable[[Frame], None] | None = None) -> Iterator[list[TokenPair]]:
+    def advance(self) -> Iterator[list[TokenPair]]:
         """The token pairs that are new, in chunks of bounded size."""
-        token_pairs = self._new_pairs(watch)
+        token_pairs = self._new_pairs()
         cells = max(
             len(run.table.sites) * len(run.ranks) for run in (self.baseline, self.candidate)
         )
@@ -78,9 +77,9 @@ class Alignment:
                 self.nodes = build_graph(self._matches, self.names, self.baseline, self.candidate)
         return ours, theirs
 
-    def _new_pairs(self, watch: Callable[[Frame], None] | None) -> list[TokenPair]:
+    def _new_pairs(self) -> list[TokenPair]:
         known = len(self.candidate.table.calls)
-        occurrences = self.candidate_occurrences.add(self._agreed(self.candidate.scan(watch)))
+        occurrences = self.candidate_occurrences.add(self._agreed(self.candidate.scan()))
         if len(self.candidate.table.calls) > known:
             self.names = ModuleNames(self.baseline.table, self.candidate.table, self._module_map)
             self.names.adopt(self.inferred or {})

@@ -1,12 +1,10 @@
 """A run laid against itself: each copy of a prefix against the copy that the others back."""
 
 from collections import Counter
-from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from layerdiff_core.frame import Frame, FrameKey
 from layerdiff_core.records import UNMAPPED, Pass, TokenFlag
 from layerdiff_core.rows import BUCKETS
 from layerdiff_server.analysis.align.alignment import Alignment
@@ -22,20 +20,13 @@ _MOST_VOTERS = 64
 
 
 class Copies(Alignment):
-    def __init__(self, run: RunIndex, watch: Callable[[Frame], None]) -> None:
-        self._results: dict[tuple[FrameKey, int], NDArray[np.float32]] = {}
-
-        def read(frame: Frame) -> None:
-            watch(frame)
-            for index, item in enumerate(frame.passes):
-                self._results[frame.key, index] = _results(item)
-
-        run.scan(read)
+    def __init__(self, run: RunIndex) -> None:
+        self._results = {ref: _results(run.load(ref)) for ref in run.scan()}
         super().__init__(run, run, {})
         self.candidate_occurrences, self.inferred = self.baseline_occurrences, {}
         self._is_paired = False
 
-    def _new_pairs(self, watch: Callable[[Frame], None] | None) -> list[TokenPair]:
+    def _new_pairs(self) -> list[TokenPair]:
         if self._is_paired:
             return []
         self._is_paired, are_replicas = True, _ranks_are_replicas(self.candidate)
@@ -58,7 +49,7 @@ class Copies(Alignment):
             return copies[0]
         voters = copies[:: -(-len(copies) // _MOST_VOTERS)]
         results = np.array(
-            [self._results[c[-1].ref.frame, c[-1].ref.index][c[-1].parts[0][1]] for c in voters],
+            [self._results[c[-1].ref][c[-1].parts[0][1]] for c in voters],
             np.float64,
         )
         distances = np.sqrt(np.linalg.norm(results[:, None] - results[None], axis=2))

@@ -34,6 +34,7 @@ class ModuleNames:
         for root, places in ours.items():
             self._pair_root(root, places, theirs, set(ours))
         self._counterparts: dict[CallInfo, list[CallInfo]] = {}
+        self._paths: dict[tuple[str, str], list[tuple[str, str]]] = {}
         self._keys = _shared_context_keys(baseline, candidate)
         self._baseline = {self._plain(key): call for key, call in baseline.calls.items()}
 
@@ -41,15 +42,18 @@ class ModuleNames:
         """Take in pairs that were inferred."""
         self._inferred |= {call.key.place: [other.key.place] for call, other in pairs.items()}
         self._counterparts.clear()
+        self._paths.clear()
 
     def paths(self, root: str, path: str) -> list[tuple[str, str]]:
         """The baseline's (root, path) for a module or weight, whether or not it exists."""
-        targets = self._mapped(path)
-        return [
-            (other, target)
-            for other in sorted(self.roots.get(root, ()))
-            for target in targets or [_swap(_unwrapped(path), *self._prefixes[root, other])]
-        ]
+        if (root, path) not in self._paths:
+            targets = self._mapped(path)
+            self._paths[root, path] = [
+                (other, target)
+                for other in sorted(self.roots.get(root, ()))
+                for target in targets or [_swap(_unwrapped(path), *self._prefixes[root, other])]
+            ]
+        return self._paths[root, path]
 
     def counterparts(self, call: CallInfo) -> list[CallInfo]:
         """One call, or the parts that the user's map lists for a fused module, or none."""

@@ -207,7 +207,7 @@ def _without_order(
 def _rows(node: MatchedTensor, candidate: Gathered, baseline: Gathered) -> Pair | None:
     """A narrow row is its own summary. A wider one is known if it was kept whole."""
     block, rows = node.match.blocks[0], []
-    if not block.is_plain:
+    if not block.is_plain or (block.width > BUCKETS and not (candidate.whole and baseline.whole)):
         return None
     for side, terms in ((candidate, block.candidate), (baseline, block.baseline)):
         places = places_of(side, terms[0])

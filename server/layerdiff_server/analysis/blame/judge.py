@@ -175,6 +175,9 @@ class Judge:
 
         def limits(bad: int, rows: int) -> Values:
             tail = noise.row_tail(bad, rows, self.chance) * row
+            if node.code_kind in noise.WEIGHTED and 2 * bad <= rows:
+                alike = noise.alike_row_tail(bad, rows, self.chance) * model.row
+                tail = np.maximum(tail, alike * (usual / predicted) ** 2)
             return np.asarray(scale * np.exp(np.hypot(module, tail)))
 
         with np.errstate(all="ignore"):

@@ -45,6 +45,7 @@ NOISE: dict[CodeKind, Noise] = {
 # Where rounding alone is predicted and no code amplifies it, little is unknown.
 ROUNDING = Noise(0, 1.0, 0.05, 0.05, 0.04, 1.0)
 BOUNDED_ROUNDING: frozenset[CodeKind] = frozenset({"lookup", "sum", "matrix"})
+WEIGHTED: frozenset[CodeKind] = frozenset({"matrix", "scaling"})
 MEASURED = 0.08  # the spread between two healthy runs' gains in one module
 MEASURED_ROLE = 0.03  # and in the mean over a role's modules
 
@@ -71,7 +72,14 @@ def deviations(chance: float) -> float:
 
 
 @lru_cache(maxsize=1 << 12)
-def row_tail(bad: int, rows: int, chance: float) -> float:
+def row_tail(bad: float, rows: float, chance: float) -> float:
     """In units of `Noise.row`: what `bad` of so many healthy rows all exceed with this chance."""
     ways = math.lgamma(rows + 1) - math.lgamma(bad + 1) - math.lgamma(rows - bad + 1)
     return max((ways - math.log(chance)) / bad - math.log(2), 0.0)
+
+
+def alike_row_tail(bad: int, rows: int, chance: float) -> float:
+    """Weights amplify a few directions, and tokens of one kind all err in the same one. So they
+    are worth far fewer independent rows."""
+    independent = bad ** (1 / 3)
+    return row_tail(independent, rows * independent / bad, chance)

@@ -44,12 +44,15 @@ class Prediction:
         own = evidence.size[at]
         given = own if source is None else evidence.size[source.site.id]
         gain: Floats | float = 1.0
-        if kind == "matrix" and node.weight_gain:
-            # A matrix scales noise by its average gain, and may scale this signal by far less.
-            gain = _bounded(node.weight_gain / node.width**0.5 * given / own)
+        if kind == "matrix":
+            # A matrix scales noise as it scales any row, and may scale this signal by far less.
+            average = node.weight_gain / node.width**0.5
+            if source and self._sizes.get(source.site):
+                average = max(average, self._sizes.get(node.site, 0) / self._sizes[source.site])
+            gain = _bounded(average * given / own)
         elif kind == "scaling" and node.site.main:
             # Its weights may shrink the few large channels that hid the error of all others.
-            gain = _bounded(node.weight_gain / own)
+            gain = _bounded(max(node.weight_gain, self._sizes.get(node.site, 0)) / own)
         elif kind == "elementwise":
             # What shuts off most of its input keeps more of the error than of the signal.
             gain = _bounded(np.sqrt(given / own))

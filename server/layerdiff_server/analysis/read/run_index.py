@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from operator import itemgetter
+from operator import attrgetter
 
 import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from layerdiff_core.codec import decode_frame
+from layerdiff_core.codec import open_frame
 from layerdiff_core.events import (
     Environment,
     GradientSummary,
@@ -27,7 +27,7 @@ from layerdiff_server.analysis.read.requests import RequestReader
 from layerdiff_server.analysis.read.sites import CallKey, SiteTable, Structure
 from layerdiff_server.analysis.read.source import RunSource
 
-CACHE_BYTES = 48 << 20  # a decoded frame takes about twice its size
+CACHE_BYTES = 48 << 20
 
 
 @dataclass(eq=False, slots=True)
@@ -54,8 +54,24 @@ class PassRef:
         return self.request_names[sequence] if known else f"step {self.step}, sequence {sequence}"
 
 
+@dataclass(slots=True)
+class _OpenFrame:
+    frame: Frame
+    read_rows: Callable[[], None] | None  # until it has been called
+    size: int
+
+    def with_rows(self) -> Frame:
+        if self.read_rows:
+            self.read_rows()
+            self.read_rows = None
+        return self.frame
+
+
 class RunIndex:
-    def __init__(self, source: RunSource) -> None:
+    def __init__(self, source: RunSource, watch: Callable[[Frame], None] | None = None) -> None:
+        """`watch` sees each frame once, in order, when its rows are being read anyway."""
+        self._watch = watch
+        self._unwatched: dict[FrameKey, None] = {}
         self.source = source
         self.table = SiteTable()
         self.passes: list[PassRef] = []
@@ -66,35 +82,44 @@ class RunIndex:
         self.losses: list[Loss] = []
         self.unseen: list[Unseen] = []
         self.thinned = 0
-        self.has_gradients = False
+        self.has_gradients = self.has_whole_tensors = False
         self.grafting: Grafting | None = None
         self._logprobs, self._requests = LogprobReader(), RequestReader()
         self.scanned: set[FrameKey] = set()
         self._resumes_at: Counter[str] = Counter()  # by stream
         self._steps: dict[tuple[str, str], tuple[int, list[Structure]]] = {}
-        self._cache: LRUCache[FrameKey, tuple[Frame, int]] = LRUCache(CACHE_BYTES, itemgetter(1))
+        self._cache: LRUCache[FrameKey, _OpenFrame] = LRUCache(CACHE_BYTES, attrgetter("size"))
 
     def new_keys(self) -> list[FrameKey]:
         return sorted({FrameKey(*key) for key in self.source.frame_keys()} - self.scanned)
 
-    def scan(self, watch: Callable[[Frame], None] | None = None) -> list[PassRef]:
+    def scan(self) -> list[PassRef]:
         """Take in the frames that have arrived since the last scan, and return their passes."""
         known, keys = len(self.passes), self.new_keys()
         for key in keys:
             if key.stream not in self.streams:
-                self.streams[key.stream] = self._frame(key).stream
+                self.streams[key.stream] = self._open(key).frame.stream
         for key in sorted(keys, key=lambda key: self.streams[key.stream].rank):
-            frame = self._frame(key)
+            frame = self._open(key).frame
             self._note_events(frame)
             self.passes += [self._refer(frame, index) for index in range(len(frame.passes))]
             self.scanned.add(key)
             self._resumes_at[key.stream] = max(self._resumes_at[key.stream], frame.resumes_at)
-            if watch:
-                watch(frame)
+            self._unwatched[key] = None
         return self.passes[known:]
 
     def load(self, ref: PassRef) -> Pass:
-        return self._frame(ref.frame).passes[ref.index]
+        if ref.frame in self._unwatched:
+            self.catch_up(ref.frame)
+        return self._open(ref.frame).with_rows().passes[ref.index]
+
+    def catch_up(self, last: FrameKey | None = None) -> None:
+        """Show `watch` the scanned frames that it has not seen, up to `last`."""
+        while self._unwatched and (last is None or last in self._unwatched):
+            key = next(iter(self._unwatched))
+            if self._watch:
+                self._watch(self._open(key).with_rows())
+            del self._unwatched[key]
 
     def release(self) -> None:
         self._cache.clear()
@@ -118,11 +143,11 @@ class RunIndex:
         ranks = [rank for name, rank in self.models if name == root]
         return self.models[root, min(ranks)] if ranks else None
 
-    def _frame(self, key: FrameKey) -> Frame:
+    def _open(self, key: FrameKey) -> _OpenFrame:
         if key not in self._cache:
             data = self.source.read_frame(key)
-            self._cache[key] = decode_frame(data), min(len(data), CACHE_BYTES)
-        return self._cache[key][0]
+            self._cache[key] = _OpenFrame(*open_frame(data), min(len(data), CACHE_BYTES))
+        return self._cache[key]
 
     def _note_events(self, frame: Frame) -> None:
         for event in frame.events:
@@ -154,6 +179,7 @@ class RunIndex:
         self._steps[frame.stream.id, item.root] = item.step, [*parts, structure]
 
         flags = item.tokens["flags"]
+        self.has_whole_tensors |= bool(item.whole)
         self.thinned += int(np.count_nonzero(flags & int(TokenFlag.THINNED)))
         tensors_seen = np.bincount(structure.axes, minlength=len(item.axes)) @ (item.axes >= 0)
         tensors_seen[(flags & int(TokenFlag.PADDING)) != 0] = 0
@@ -164,9 +190,9 @@ class RunIndex:
             root=item.root,
             step=item.step,
             structure=structure,
-            tokens=item.tokens.copy(),  # a view would keep the frame's bytes alive
+            tokens=item.tokens.copy(),  # it may be renamed
             tensors_seen=tensors_seen,
-            conditions=item.conditions.copy(),
+            conditions=item.conditions,
             context=item.context,
             requests=item.requests,
             request_names=self._requests.read(frame.stream.id, item),
