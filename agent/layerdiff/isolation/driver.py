@@ -1,9 +1,12 @@
 """Runs both sides as often as it takes, and stores the result as a comparison."""
 
+import gc
 import math
 import tempfile
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,7 +56,7 @@ class Request(NamedTuple):
 def run_isolation(request: Request, client: Client) -> Report:
     if request.expect not in (None, *EXPECTATIONS):
         raise ValueError(f"expect is {request.expect!r}. It must be None or 'quantization'.")
-    with tempfile.TemporaryDirectory(prefix="layerdiff-isolate-") as folder:
+    with tempfile.TemporaryDirectory(prefix="layerdiff-isolate-") as folder, _frozen_heap():
         runs = _Isolation(request, Path(folder)).runs()
     request.progress("Storing the result")
     ids = []
@@ -63,10 +66,22 @@ def run_isolation(request: Request, client: Client) -> Report:
     return client.compare(ids[0], ids[1], noise="", options=request.options)
 
 
+@contextmanager
+def _frozen_heap() -> Iterator[None]:
+    """Or each full collection walks all of torch, and the collector takes a tenth of the time."""
+    with ExitStack() as undo:
+        if not gc.get_freeze_count():
+            undo.callback(gc.unfreeze)
+            gc.freeze()
+        yield
+
+
 class _Isolation:
     def __init__(self, request: Request, folder: Path) -> None:
         self._request, self._folder = request, folder
         self._problems: set[str] = set()
+        self._bank = cache(lambda name: Bank(folder / name))
+        self._output_error = cache(self._measure_output)
 
     def runs(self) -> tuple[HeldRun, HeldRun]:
         """The baseline, and the grafted candidate with all that was found."""
@@ -110,7 +125,7 @@ class _Isolation:
 
     def _score_harm(self, culprits: list[str]) -> None:
         modules = self._found.modules
-        if not len(Bank(self._folder / BASELINE).names(LOGITS)):
+        if not len(self._bank(BASELINE).names(LOGITS)):
             self._problems.add("The model returns no logits, so no harm was scored.")
             return
         harms: dict[str, float] | None = {}
@@ -171,7 +186,7 @@ class _Isolation:
             ),
         )
         self._request.progress("Testing causes")
-        banks = Bank(self._folder / BASELINE), Bank(self._folder / GRAFTED)
+        banks = self._bank(BASELINE), self._bank(GRAFTED)
         diagnosis = Diagnosis(judged.alignment, self._grafts, *banks)
         for path in culprits:
             result, folder = modules.setdefault(path, ModuleResult()), answer.reproducers.get(path)
@@ -231,9 +246,9 @@ class _Isolation:
         longest = [ids for ids in whole if not any(ids == o[: len(ids)] != o for o in whole)]
         return [] if plan.skipped else sorted(map(list, longest))
 
-    def _output_error(self, name: str) -> tuple[float | None, float | None]:
+    def _measure_output(self, name: str) -> tuple[float | None, float | None]:
         """The mean KL and the relative L2 error of a run's output, over shared tokens."""
-        baseline, other = Bank(self._folder / BASELINE), Bank(self._folder / name)
+        baseline, other = self._bank(BASELINE), self._bank(name)
         for key in (LOGITS, RESULT):
             names = np.intersect1d(baseline.names(key), other.names(key))
             if len(names):
