@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 VLLM ?= 0.32.0
 VLLM_VENV = .venv-vllm-$(VLLM)
 
-.PHONY: demo test test-slow test-engines test-sglang test-sweeps lint benchmark
+.PHONY: demo test test-slow test-engines test-sglang test-firefox test-sweeps lint benchmark
 
 demo: $(VENV)/.demo
 	$(BIN)/layerdiff demo
@@ -25,6 +25,9 @@ test-engines: $(VENV)/.dev $(VLLM_VENV)/.agent
 test-sglang: $(VENV)/.dev .venv-sglang/.engine
 	.venv-sglang/bin/pip install --quiet --disable-pip-version-check --no-deps -e .
 	SGLANG_VENV=$(abspath .venv-sglang) $(BIN)/pytest -m engines tests/engines/test_sglang.py
+
+test-firefox: $(VENV)/.dev
+	TEST_BROWSER=firefox $(BIN)/pytest -m 'not sweep' tests/dashboard
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

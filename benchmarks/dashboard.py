@@ -28,7 +28,7 @@ from layerdiff_server.store.frames import StoredRun
 from layerdiff_server.store.ingest import store_frame
 from layerdiff_server.store.runs import find_run
 from layerdiff_server.store.store import Store
-from tests.support.browser import LAPTOP, chromium
+from tests.support.browser import LAPTOP, open_browser
 from tests.support.servers import Server
 from tests.support.synthetic import synthetic_frames
 
@@ -43,6 +43,11 @@ new MutationObserver((changes) => {
     requestAnimationFrame(() => setTimeout(() => onDrawn(performance.now())));
   }
 }).observe(document, { subtree: true, attributeFilter: ["aria-busy"] });
+window.told = new Promise((resolve) => {
+  const look = () => document.querySelector(".verdict") ?
+    setTimeout(() => resolve(performance.now())) : requestAnimationFrame(look);
+  look();
+});
 """
 SWITCH = """async (metric) => {
   const menu = document.querySelector("[aria-label=Metric]");
@@ -82,14 +87,18 @@ def fill_store(directory: Path) -> None:
     store.close()
 
 
-def visit(context: BrowserContext, server: Server) -> tuple[float, dict[str, float]]:
-    """Milliseconds to the first heatmap, and for the switch to each metric."""
+def visit(context: BrowserContext, server: Server) -> tuple[float, float, dict[str, float]]:
+    """Milliseconds to the verdict, to the first heatmap, and for the switch to each metric."""
     with context.new_page() as page:
         page.goto(f"{server.url}/compare?baseline=base&candidate=candidate&token={server.token}")
         first = page.evaluate("drawn")
         page.locator(".heatmaplayer image").first.wait_for(state="attached")
         page.locator(".depth .scatterlayer .trace").first.wait_for(state="attached")
-        return first, {metric: page.evaluate(SWITCH, metric) for metric in METRICS}
+        return (
+            page.evaluate("told"),
+            first,
+            {metric: page.evaluate(SWITCH, metric) for metric in METRICS},
+        )
 
 
 def main() -> None:
@@ -97,15 +106,16 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     repeats = parser.parse_args().repeats
     times = defaultdict(list)
-    with tempfile.TemporaryDirectory() as temporary, chromium() as browser:
+    with tempfile.TemporaryDirectory() as temporary, open_browser() as browser:
         directory = Path(temporary) / "store"
         fill_store(directory)
         for _ in range(repeats):
             with Server(directory) as server, browser.new_context(viewport=LAPTOP) as context:
                 context.add_init_script(STOPWATCH)
-                first, switches = visit(context, server)
+                verdict, first, switches = visit(context, server)
+                times["verdict, cold server and browser"].append(verdict)
                 times["first heatmap, cold server and browser"].append(first)
-                times["first heatmap, second visit"].append(visit(context, server)[0])
+                times["first heatmap, second visit"].append(visit(context, server)[1])
                 for metric, milliseconds in switches.items():
                     times[f"switch to {metric}"].append(milliseconds)
     for name, values in times.items():

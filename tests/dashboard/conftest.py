@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.support.block_runs import add_error, block_frames, set_element, with_results
-from tests.support.browser import LAPTOP, chromium, watch
+from tests.support.browser import LAPTOP, open_browser, watch
 from tests.support.servers import Server
 
 
@@ -26,7 +26,7 @@ def context(site):
     from playwright.sync_api import expect
 
     expect.set_options(timeout=60_000)  # only ends a hang
-    with chromium() as browser:
+    with open_browser() as browser:
         context = browser.new_context(viewport=LAPTOP, base_url=f"{site.url.rstrip('/')}/")
         context.set_default_timeout(60_000)
         context.request.get("./", params={"token": site.token})

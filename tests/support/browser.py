@@ -1,29 +1,42 @@
-"""A real Chromium that notes console errors, and reaches nothing but the server under test."""
+"""A real browser that notes console errors, and reaches nothing but the server under test."""
 
+import os
 import shutil
 from contextlib import contextmanager
 
 from tests.support.requirements import missing
 
-PROGRAMS = ("chromium", "chromium-browser", "google-chrome")
+PROGRAMS = {
+    "chromium": ("chromium", "chromium-browser", "google-chrome"),
+    "firefox": ("firefox", "firefox-esr"),
+}
 _FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+_OPTIONS = {
+    "chromium": {"args": _FLAGS},
+    # This channel speaks WebDriver BiDi, so it needs no patched build.
+    "firefox": {"channel": "moz-firefox", "firefox_user_prefs": {"network.dns.disabled": True}},
+}
 LAPTOP = {"width": 1366, "height": 768}
 
 
 @contextmanager
-def chromium():
+def open_browser():
+    """Chromium, or with TEST_BROWSER=firefox the installed Firefox."""
     from playwright.sync_api import sync_playwright
 
-    program = next(filter(None, map(shutil.which, PROGRAMS)), None)
+    name = os.environ.get("TEST_BROWSER", "chromium")
+    program = next(filter(None, map(shutil.which, PROGRAMS[name])), None)
     if program is None:
-        missing("Chromium", "Install it, for example with `apt-get install chromium`.")
+        missing(
+            name.title(), f"Install it, for example with `apt-get install {PROGRAMS[name][0]}`."
+        )
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program, args=_FLAGS)
+        browser = getattr(playwright, name).launch(executable_path=program, **_OPTIONS[name])
         try:
             yield browser
         finally:
