@@ -175,9 +175,11 @@ class Judge:
 
         def limits(bad: int, rows: int) -> Values:
             tail = noise.row_tail(bad, rows, self.chance) * row
-            if node.code_kind in noise.WEIGHTED and 2 * bad <= rows:
-                alike = noise.alike_row_tail(bad, rows, self.chance) * model.row
+            alike = noise.alike_row_tail(bad, rows, self.chance) * model.row
+            if node.code_kind in noise.WEIGHTED:
                 tail = np.maximum(tail, alike * (usual / predicted) ** 2)
+            elif node.mixes_rows and 2 * bad <= rows:  # they may attend to the same few keys
+                tail = np.maximum(tail, alike * ~is_sum)
             return np.asarray(scale * np.exp(np.hypot(module, tail)))
 
         with np.errstate(all="ignore"):

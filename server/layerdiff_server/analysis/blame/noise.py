@@ -79,7 +79,9 @@ def row_tail(bad: float, rows: float, chance: float) -> float:
 
 
 def alike_row_tail(bad: int, rows: int, chance: float) -> float:
-    """Weights amplify a few directions, and tokens of one kind all err in the same one. So they
-    are worth far fewer independent rows."""
-    independent = bad ** (1 / 3)
+    """Trained weights amplify a few directions, and tokens of one kind all err in the same one.
+
+    So such rows count as fewer independent ones, and a minority may well be all of one kind.
+    """
+    independent = bad ** (1 / 2 if 2 * bad > rows else 1 / 3)
     return row_tail(independent, rows * independent / bad, chance)
