@@ -43,7 +43,6 @@ class Subject:
     checkpoint: str
     family: str  # "decoder", "encoder", "seq2seq" or "vision"
     config: dict = field(default_factory=dict)
-    held_out: bool = False  # the model of noise was not calibrated on it
     recurrent: bool = False  # it carries a state, which padding and chunks may disturb
     long: bool = False  # it also gets prompts of LONG tokens
 
@@ -82,20 +81,21 @@ SUBJECTS = {
         _SCAN | {"num_heads": 8, "head_dim": 32, "n_groups": 2, "chunk_size": 32},
         recurrent=True,
     ),
-    "distilbert": Subject("distilbert/distilbert-base-uncased", "encoder", held_out=True),
-    "roberta": Subject("FacebookAI/roberta-base", "encoder", held_out=True),
-    "flan": Subject("google/flan-t5-small", "seq2seq", held_out=True),
-    "gpt2": Subject("openai-community/gpt2", "decoder", held_out=True),
-    "olmo2": _small("olmo2", _SHAPE, held_out=True, long=True),
-    "mixtral": _small("mixtral", _SHAPE | {"num_local_experts": 8}, held_out=True, long=True),
+    "distilbert": Subject("distilbert/distilbert-base-uncased", "encoder"),
+    "roberta": Subject("FacebookAI/roberta-base", "encoder"),
+    "flan": Subject("google/flan-t5-small", "seq2seq"),
+    "gpt2": Subject("openai-community/gpt2", "decoder"),
+    # The model of noise was not calibrated on those that follow.
+    "e5": Subject("intfloat/e5-small-v2", "encoder"),
+    "mpnet": Subject("sentence-transformers/all-mpnet-base-v2", "encoder"),
+    "vit": Subject("google/vit-base-patch16-224", "vision"),
+    "olmo2": _small("olmo2", _SHAPE, long=True),
+    "mixtral": _small("mixtral", _SHAPE | {"num_local_experts": 8}, long=True),
     "glm4-moe": _small(
         "glm4_moe",
         _SHAPE | _EXPERTS | {"n_routed_experts": 40, "num_experts_per_tok": 4},
-        held_out=True,
     ),
-    "bamba": _small(
-        "bamba", _SHAPE | _HYBRID | {"attn_layer_indices": [2]}, held_out=True, recurrent=True
-    ),
+    "bamba": _small("bamba", _SHAPE | _HYBRID | {"attn_layer_indices": [2]}, recurrent=True),
 }
 DECODE_STEPS = 6
 LONG = 2000
@@ -138,7 +138,9 @@ def inputs(subject: Subject, seed: int, long: bool = False) -> tuple[torch.Tenso
 
 def feed(subject: Subject, model, given: torch.Tensor, other: torch.Tensor, schedule: str) -> None:
     if subject.family == "vision":
-        model((torch.cat([other, given]) if schedule == "batched" else given).to(model.dtype))
+        images = torch.cat([other, given]) if schedule == "batched" else given
+        more = {"interpolate_pos_encoding": True} if "vit" in subject.checkpoint else {}
+        model(images.to(model.dtype), **more)
         return
     target = given[:, 3:15]
     arguments = {"input_ids": given}
