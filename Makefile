@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 VLLM ?= 0.32.0
 VLLM_VENV = .venv-vllm-$(VLLM)
 
-.PHONY: demo test test-slow test-engines test-sglang test-firefox test-sweeps lint benchmark
+.PHONY: demo test test-slow test-engines test-vllm test-sglang test-firefox test-sweeps lint benchmark
 
 demo: $(VENV)/.demo
 	$(BIN)/layerdiff demo
@@ -19,7 +19,9 @@ test-slow: $(VENV)/.dev
 test-sweeps: $(VENV)/.dev $(VLLM_VENV)/.agent
 	VLLM_VENVS=$(abspath $(VLLM_VENV)) $(BIN)/pytest -n 2 --dist loadfile -m sweep
 
-test-engines: $(VENV)/.dev $(VLLM_VENV)/.agent
+test-engines: test-vllm test-sglang
+
+test-vllm: $(VENV)/.dev $(VLLM_VENV)/.agent
 	VLLM_VENVS=$(abspath $(VLLM_VENV)) $(BIN)/pytest -m engines tests/engines
 
 test-sglang: $(VENV)/.dev .venv-sglang/.engine

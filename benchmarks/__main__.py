@@ -5,6 +5,7 @@ import sys
 
 NAMES = [
     "overhead",
+    "engine",
     "gpu",
     "peers",
     "compare",

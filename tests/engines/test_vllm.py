@@ -102,8 +102,10 @@ def digest(output):
 
 
 def test_the_default_mode_keeps_its_bits_and_has_its_faults_named(venv, store, tiny_model, zoo_ids):
-    """FULL_SIZE=1 runs it on the pretrained model, which takes minutes to compile."""
-    model, layers = (MODEL, 30) if os.environ.get("FULL_SIZE") else (tiny_model, 2)
+    check_default_mode(venv, store, tiny_model, 2, zoo_ids)
+
+
+def check_default_mode(venv, store, model, layers, zoo_ids):
     faults = [f"model.layers.{layers // 2}.{name}" for name in ("mlp.down_proj", "self_attn")]
     start = partial(offline, venv, store, model=model, prompts=[zoo_ids, *OTHER_PROMPTS])
     with ThreadPoolExecutor() as pool:

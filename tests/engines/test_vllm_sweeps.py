@@ -1,4 +1,4 @@
-"""Isolating and auditing against real vLLM."""
+"""Real vLLM at full size, on two ranks, isolated and audited."""
 
 import json
 import shlex
@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tests.engines.serving import HERE, MODEL, environment, run_to_end
-from tests.engines.test_vllm import venv  # noqa: F401
+from tests.engines.serving import HERE, MODEL, compare, environment, replay, run_to_end
+from tests.engines.test_vllm import OTHER_PROMPTS, check_default_mode, digest, offline, venv  # noqa: F401
 from tests.support.postgres import Postgres
 from tests.support.servers import Server
 
@@ -24,6 +24,22 @@ def report_of(words, store, **variables):
     assert done.stdout, done.stderr[-3000:]
     report = json.loads(done.stdout)
     return report, [culprit["module"] for culprit in report["culprits"]]
+
+
+def test_the_default_mode_at_full_size(venv, store, zoo_ids):  # noqa: F811
+    check_default_mode(venv, store, MODEL, 30, zoo_ids)
+
+
+def test_tensor_parallelism(venv, store, tiny_model, zoo_ids):  # noqa: F811
+    prompts, options = [zoo_ids, *OTHER_PROMPTS], {"tensor_parallel_size": 2}
+    _, plain = offline(
+        venv, store, "tp-plain", tiny_model, prompts, variables={"LAYERDIFF_ENABLE": "0"}, **options
+    )
+    run, recorded = offline(venv, store, "tp", tiny_model, prompts, **options)
+    assert digest(plain) == digest(recorded)
+    report = compare(store, replay(store, run), run)
+    assert (report.verdict, report.coverage.unseen) == ("within_noise", [])
+    assert any("shard" in layer.matched for layer in report.layers)
 
 
 def test_isolate_names_noise_in_every_layer(venv, store, zoo_ids):  # noqa: F811

@@ -1,5 +1,7 @@
 """Splitting each node's error, token by token, into what it was handed and what it made."""
 
+from functools import partial
+
 import numpy as np
 
 from layerdiff_core.rows import BUCKETS, Rows
@@ -78,7 +80,8 @@ class Attribution:
         for row_set, node in enumerate(measured.producers):
             at = node.site.id
             evidence.own[at] = errors[row_set]
-            evidence.inherited[at] = self._inherited(node, measured, errors)
+            handed = partial(self._inherited, node, measured, errors)
+            evidence.inherited[at] = handed(node.sources)
             evidence.rank[at] = measured.rank[row_set]
             marks = evidence.marks[at]
             marks[distances.all_zero[row_set]] |= int(Mark.ALL_ZERO)
@@ -102,7 +105,7 @@ class Attribution:
                         marks[rerouted[measured.row_sets[chooser]]] |= int(Mark.EXCUSED)
             if row_set in self.choices.followers:
                 marks[rerouted[row_set]] |= int(Mark.EXCUSED)
-            self._prediction.predict(evidence, node, measured)
+            self._prediction.predict(evidence, node, measured, handed)
             if self.grafted:  # the terms that were recorded are not those that were added
                 continue
             if remainder := self.sums.remainder(node, measured, candidate, baseline):
@@ -113,9 +116,11 @@ class Attribution:
         self._note_offsets(evidence, measured, candidate, baseline)
         return evidence
 
-    def _inherited(self, node: MatchedTensor, measured: Measured, errors: Matrix) -> Matrix:
+    def _inherited(
+        self, node: MatchedTensor, measured: Measured, errors: Matrix, among: list[MatchedTensor]
+    ) -> Matrix:
         """A source with no row for a token, such as an encoder's, hands on its usual error."""
-        sources = [source for source in node.sources if not source.is_choice]
+        sources = [source for source in among if not source.is_choice]
         cast = 0.0
         if self.grafted:
             replaced = [

@@ -1,16 +1,19 @@
 """The error that healthy code would give each row, foretold from the baseline's magnitudes."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from layerdiff_server.analysis.align.blocks import Floats
 from layerdiff_server.analysis.align.graph import MatchedTensor
 from layerdiff_server.analysis.blame import noise
-from layerdiff_server.analysis.blame.evidence import Evidence, Mark
+from layerdiff_server.analysis.blame.evidence import Evidence, Mark, Matrix
 from layerdiff_server.analysis.measure.errors import Measured
 from layerdiff_server.analysis.medians import row_medians
 from layerdiff_server.analysis.read.sites import TensorSite
 
 _NORMAL_PEAK = 3.5  # a normal row's largest value over its RMS
+_MOST_HIDDEN = 5.0  # rounding in all the modules that were not compared, over that in one
 _SHARP = 4.0  # amplification at which the report speaks of large scores
 
 
@@ -34,12 +37,21 @@ class Prediction:
             if sizes[row_set][0] > 0:
                 self._sizes[node.site], self._reaches[node.site] = sizes[row_set]
 
-    def predict(self, evidence: Evidence, node: MatchedTensor, measured: Measured) -> None:
-        """Scale `evidence.inherited` by the code's amplification, and set `evidence.floor`."""
+    def predict(
+        self,
+        evidence: Evidence,
+        node: MatchedTensor,
+        measured: Measured,
+        handed: Callable[[list[MatchedTensor]], Matrix],
+    ) -> None:
+        """Scale `evidence.inherited` by the code's amplification, and set `evidence.floor`.
+
+        `handed` gives the largest error among some of the node's sources.
+        """
         at, kind = node.site.id, node.code_kind
         model, inherited = noise.NOISE[kind], evidence.inherited[at]
-        roundings = model.roundings * (1 + 1.2 * node.uncompared_modules**0.5) ** 2
-        floor = node.unit_roundoff * noise.ONE_ROUNDING * min(roundings, 400) ** 0.5
+        one_kernel = node.unit_roundoff * noise.ONE_ROUNDING * model.roundings**0.5
+        floor = one_kernel * min(1 + 1.2 * node.uncompared_modules**0.5, _MOST_HIDDEN)
         source = next((n for n in node.sources if not n.is_choice), None)
         own = evidence.size[at]
         given = own if source is None else evidence.size[source.site.id]
@@ -64,8 +76,9 @@ class Prediction:
         evidence.floor[at] = floor * gain
         if kind in ("mixing", "opaque") and (sharpness := self._sharpness(node)) > 1:
             # A softmax turns a score's absolute error, which grows with it, into a relative one.
-            inherited *= min(sharpness, noise.MOST_AMPLIFICATION)
-            evidence.floor[at] = max(floor, min(sharpness * floor, noise.HIGHEST_FLOOR))
+            in_scores = handed(_scored(node, self._operands[node]))
+            np.fmax(inherited, in_scores * min(sharpness, noise.MOST_AMPLIFICATION), out=inherited)
+            evidence.floor[at] = max(floor, min(sharpness * one_kernel, noise.HIGHEST_FLOOR))
             evidence.marks[at] |= int(Mark.SHARP) * (sharpness > _SHARP)
         # One huge element can carry a row's whole rounding error.
         distances, row_set = measured.distances, measured.row_sets[node]
@@ -99,6 +112,18 @@ def _operands(node: MatchedTensor) -> list[TensorSite]:
         normed = [n for n in outputs if n.code_kind == "scaling"]
         outputs = normed if len(normed) > 1 else outputs
     return [n.site for n in outputs] if not node.site.is_output else []
+
+
+def _scored(node: MatchedTensor, operands: list[TensorSite]) -> list[MatchedTensor]:
+    """The sources that reach the scores: queries, keys, and tables such as rotary ones.
+
+    Values are only averaged, and what a child reads counts through that child's output.
+    """
+    if len(operands) not in (1, 3):  # the queries and keys may be any of them
+        return node.sources
+    read = {twin for n in node.sources if n.site.call.parent is node.owner for twin in n.site.twins}
+    tables = [n for n in node.sources if n.site.call is node.owner and n.site not in read]
+    return [n for n in node.sources if n.site in operands[:2]] + tables * (not node.from_leaf)
 
 
 def _bounded(gain: Floats) -> Floats:
