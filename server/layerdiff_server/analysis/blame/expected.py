@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerdiff_server.analysis.align.graph import MatchedTensor
+from layerdiff_server.analysis.blame import noise
 from layerdiff_server.analysis.blame.evidence import Evidence, Mark, Matrix
 from layerdiff_server.analysis.medians import row_medians
 
@@ -30,6 +31,7 @@ class Expected:
             self.usual[mixing], self.worst[mixing] = self._with_context(self.usual[mixing])
         # One huge channel can hide a row's error until a norm scales it away.
         np.fmax(self.worst, row_medians(inherited)[:, None], out=self.worst)
+        self._allow_for_massive_rows()
         self.usual[self.is_sum] = self.worst[self.is_sum] = 0
         with np.errstate(all="ignore"):
             self.predicted = np.hypot(self.usual, evidence.floor)
@@ -44,6 +46,15 @@ class Expected:
     def median_gain(self, node: MatchedTensor) -> float | None:
         gain = float(self.gain_medians[node.site.id])
         return gain if gain > 0 and not node.is_choice else None
+
+    def _allow_for_massive_rows(self) -> None:
+        """A matrix that blows some rows up has columns that do so to a few other rows' errors."""
+        products = [n for n in self.nodes if n.code_kind == "matrix" and n.sources]
+        size, ids = self.evidence.size, [node.site.id for node in products]
+        with np.errstate(all="ignore"):
+            scales = size[ids] / size[[node.sources[0].site.id for node in products]]
+            most = np.fmax.reduce(scales, axis=1, initial=0) / row_medians(scales)
+        self.worst[ids] *= np.fmin(np.fmax(most / noise.MASSIVE, 1), noise.MASSIVE)[:, None]
 
     def _with_context(self, inherited: Matrix) -> tuple[Matrix, Matrix]:
         """A row that reads others inherits the RMS of their errors, and at worst their largest."""

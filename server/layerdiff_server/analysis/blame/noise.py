@@ -54,6 +54,7 @@ HIGHEST_FLOOR = 0.1  # rounding that does more harm than this is a finding, what
 MOST_AMPLIFICATION = 16.0
 FAR_OFF = 0.6  # an inherited error beyond which code no longer responds in proportion
 NEAR_TIES = 4.0  # in sharp attention, a row whose top scores are close errs this much more
+MASSIVE = 3.0  # a matrix scales no ordinary row by this much more than it scales most
 ONE_BAD_ROW = 4.0  # every row may attend to one that is broken, and inherit its error over this
 NARROW = 8  # a row of few columns can cancel to nearly nothing
 STEADY_GAIN = 4.0  # a row's length must move this many times more than its inputs' and its peers'

@@ -111,7 +111,10 @@ def _operands(node: MatchedTensor) -> list[TensorSite]:
     if len(outputs) > 3:  # a norm of each head reads a reshaped projection
         normed = [n for n in outputs if n.code_kind == "scaling"]
         outputs = normed if len(normed) > 1 else outputs
-    return [n.site for n in outputs] if not node.site.is_output else []
+    # Where the output projection is another module's, as in BERT, the kernel's result is returned.
+    given = {twin for site in (node.owner.inputs if node.owner else ()) for twin in site.twins}
+    only_projects = len(outputs) == 3 and given.issuperset(inputs.values())
+    return [n.site for n in outputs] if only_projects or not node.site.is_output else []
 
 
 def _scored(node: MatchedTensor, operands: list[TensorSite]) -> list[MatchedTensor]:
