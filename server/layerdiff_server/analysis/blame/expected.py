@@ -32,6 +32,7 @@ class Expected:
         # One huge channel can hide a row's error until a norm scales it away.
         np.fmax(self.worst, row_medians(inherited)[:, None], out=self.worst)
         self._allow_for_massive_rows()
+        self._allow_for_shut_rows()
         self.usual[self.is_sum] = self.worst[self.is_sum] = 0
         with np.errstate(all="ignore"):
             self.predicted = np.hypot(self.usual, evidence.floor)
@@ -50,11 +51,25 @@ class Expected:
     def _allow_for_massive_rows(self) -> None:
         """A matrix that blows some rows up has columns that do so to a few other rows' errors."""
         products = [n for n in self.nodes if n.code_kind == "matrix" and n.sources]
-        size, ids = self.evidence.size, [node.site.id for node in products]
+        ids = [node.site.id for node in products]
         with np.errstate(all="ignore"):
-            scales = size[ids] / size[[node.sources[0].site.id for node in products]]
+            scales = self._scales(products)
             most = np.fmax.reduce(scales, axis=1, initial=0) / row_medians(scales)
         self.worst[ids] *= np.fmin(np.fmax(most / noise.MASSIVE, 1), noise.MASSIVE)[:, None]
+
+    def _allow_for_shut_rows(self) -> None:
+        """An activation's few open units may hold all of the error, and little of the signal."""
+        activations = [n for n in self.nodes if n.code_kind == "elementwise" and n.sources]
+        with np.errstate(all="ignore"):
+            rest = np.sqrt(1 / self._scales(activations))  # the prediction has the other half
+        self.worst[[node.site.id for node in activations]] *= np.fmin(
+            np.fmax(rest, 1), noise.MOST_AMPLIFICATION**0.5
+        )
+
+    def _scales(self, nodes: list[MatchedTensor]) -> Matrix:
+        """Each row's size over that of the input's row."""
+        size = self.evidence.size
+        return size[[n.site.id for n in nodes]] / size[[n.sources[0].site.id for n in nodes]]
 
     def _with_context(self, inherited: Matrix) -> tuple[Matrix, Matrix]:
         """A row that reads others inherits the RMS of their errors, and at worst their largest."""

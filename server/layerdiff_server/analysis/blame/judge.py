@@ -95,6 +95,8 @@ class Judge:
             and self._zeros_from_nothing(node)[judged].all()
         ):
             score.strength, score.affected = np.inf, judged
+        if score.strength <= 1 and not after_fault and self._is_broken(node):
+            score.strength, score.affected = 2.0, judged & (own > noise.BROKEN)
         return score
 
     def measured(self, node: MatchedTensor) -> MeasuredNoise | None:
@@ -157,8 +159,8 @@ class Judge:
         if after_fault and node.mixes_rows:
             coherent = self._cancellation(node)
             usual, worst = np.maximum(usual, worst / noise.ONE_BAD_ROW) * coherent, worst * coherent
-        if after_fault:  # an input that is far off says little about the output
-            usual, worst = (e * (1 + np.minimum(e / noise.FAR_OFF, 4) ** 2) for e in (usual, worst))
+        # An input that is far off says little about the output.
+        usual, worst = (e * (1 + np.minimum(e / noise.FAR_OFF, 4) ** 2) for e in (usual, worst))
         if measured is not None:
             worst = np.maximum(worst, measured.worst / noise.ONE_BAD_ROW)
         predicted = np.hypot(usual, floor)
@@ -227,6 +229,14 @@ class Judge:
         ratio = min(given, default=0) / (finite_median(size[node.site.id]) or math.inf)
         return math.sqrt(min(max(ratio, 1), noise.MOST_AMPLIFICATION))
 
+    def _is_broken(self, node: MatchedTensor) -> bool:
+        at, judged = node.site.id, self.expected.judged[node.site.id]
+        if not (self.expected.error_medians[at] > noise.BROKEN and node.site.width >= _LEAST_WIDTH):
+            return False
+        is_sharp = (judged & (self.evidence.marks[at] & int(Mark.SHARP) != 0)).any()
+        measured = self.measured(node)
+        return bool(is_sharp and not (measured and measured.is_accepted))
+
     def _zeros_from_nothing(self, node: MatchedTensor) -> Flags:
         """No error in its input, short of zeros, makes a product all zeros."""
         sites = [node.site.id, *(source.site.id for source in node.sources)]
@@ -256,9 +266,8 @@ class Judge:
                 evidence.inherited[at][judged].max() if after_fault else inherited
             )
         # Rounding is independent from row to row, so its mean shrinks with their number.
-        scatter = (
-            _MAD_TO_ERROR * (finite_median(np.abs(ratios - shift)) or 0.0) / len(ratios) ** 0.5
-        )
+        deviation = finite_median(np.abs(ratios - shift)) or 0.0
+        scatter = _MAD_TO_ERROR * deviation / len(ratios) ** 0.5
         floor = finite_median(evidence.floor[at][judged]) or 0.0
         others = (
             np.fmax.reduce(np.abs(handed), initial=0),
@@ -266,6 +275,8 @@ class Judge:
             0.6 * (max(node.unit_roundoff, floor**2) if node.code_kind == "mixing" else floor),
         )
         limit = max(noise.STEADY_GAIN * max(others), inherited * (2.0 if after_fault else 0.8))
+        if node.code_kind in noise.WEIGHTED:  # weights can turn inherited error into length
+            limit = max(limit, noise.STEADY_SCATTER * deviation)
         limit = math.hypot(limit, self._deviations * scatter)
         return float(min(abs(shift), abs(math.expm1(min(shift, 10)))) / limit)
 

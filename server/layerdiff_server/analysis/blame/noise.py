@@ -33,7 +33,7 @@ class Noise(NamedTuple):
 NOISE: dict[CodeKind, Noise] = {
     "lookup": Noise(4, 1.0, 0.06, 0.06, 0.05, 1.0),
     "sum": Noise(6, 1.0, 0.06, 0.06, 0.05, 1.0),
-    "matrix": Noise(4, 1.0, 0.09, 0.10, 0.10, 1.8),
+    "matrix": Noise(4, 1.0, 0.09, 0.14, 0.10, 1.5),
     "scaling": Noise(8, 1.0, 0.08, 0.09, 0.10, 1.8),
     "elementwise": Noise(6, 1.0, 0.12, 0.08, 0.08, 1.6),
     "gated": Noise(6, 1.1, 0.10, 0.12, 0.15, 1.7),
@@ -50,7 +50,8 @@ MEASURED = 0.08  # the spread between two healthy runs' gains in one module
 MEASURED_ROLE = 0.03  # and in the mean over a role's modules
 
 USUAL_SCORE = 2.0  # the spread of attention scores up to which a softmax amplifies nothing
-HIGHEST_FLOOR = 0.1  # rounding that does more harm than this is a finding, whatever its excuse
+HIGHEST_FLOOR = 0.1  # of the rounding that large scores can excuse
+BROKEN = 0.3  # attention that is this far off is a finding, whatever its excuse
 MOST_AMPLIFICATION = 16.0
 FAR_OFF = 0.6  # an inherited error beyond which code no longer responds in proportion
 NEAR_TIES = 4.0  # in sharp attention, a row whose top scores are close errs this much more
@@ -58,6 +59,7 @@ MASSIVE = 3.0  # a matrix scales no ordinary row by this much more than it scale
 ONE_BAD_ROW = 4.0  # every row may attend to one that is broken, and inherit its error over this
 NARROW = 8  # a row of few columns can cancel to nearly nothing
 STEADY_GAIN = 4.0  # a row's length must move this many times more than its inputs' and its peers'
+STEADY_SCATTER = 3.0  # and than it scatters from row to row
 REPEAT_CHANCE = 0.05  # that a healthy next layer looks as if it had its predecessor's fault
 SUSTAINED = 0.8  # of later layers keep the first one's error, if its fault repeats
 VANISHES = 5.0  # a child's difference is this many times its parent's, if the two offset each other
