@@ -85,7 +85,6 @@ SUBJECTS = {
     "roberta": Subject("FacebookAI/roberta-base", "encoder"),
     "flan": Subject("google/flan-t5-small", "seq2seq"),
     "gpt2": Subject("openai-community/gpt2", "decoder"),
-    # The model of noise was not calibrated on those that follow.
     "e5": Subject("intfloat/e5-small-v2", "encoder"),
     "mpnet": Subject("sentence-transformers/all-mpnet-base-v2", "encoder"),
     "vit": Subject("google/vit-base-patch16-224", "vision"),
