@@ -53,6 +53,30 @@ def test_large_attention_scores_get_a_note_and_no_blame(record):
     assert "model.layers.2.self_attn are so large" in report.notes[0]
 
 
+def test_large_scores_are_seen_where_attention_has_no_output_projection(record):
+    model, tokens, path = tiny.bert(), tiny.ids(40), "encoder.layer.1.attention.self"
+    model.get_submodule(f"{path}.value").weight.data *= 10
+    for name in ("query", "key"):
+        model.get_submodule(f"{path}.{name}").bias.data.fill_(12.0)
+    half = copy.deepcopy(model).bfloat16()
+    half.set_attn_implementation("eager")
+    report = compare(record(lambda: model(tokens)), record(lambda: half(tokens)))
+    assert report.verdict == "within_noise"
+    assert f"{path} are so large" in report.notes[0]
+
+
+def test_attention_that_half_precision_breaks_is_named(record):
+    model, tokens = tiny.llama(), tiny.ids(40)
+    attention = model.model.layers[2].self_attn
+    for projection in (attention.q_proj, attention.k_proj):
+        slowly_rotating = torch.arange(projection.out_features) % 12 >= 9
+        projection.bias = torch.nn.Parameter(60.0 * slowly_rotating)
+    half = copy.deepcopy(model).bfloat16()
+    half.set_attn_implementation("eager")
+    (culprit,) = compare(record(lambda: model(tokens)), record(lambda: half(tokens))).culprits
+    assert culprit.module == "model.layers.2.self_attn" and "large_scores" in culprit.signs
+
+
 def test_a_decoder_inherits_from_an_encoder_that_was_compared_in_another_chunk(record, monkeypatch):
     monkeypatch.setattr(alignment, "CHUNK_CELLS", 1)
     model, source, target = tiny.t5(), tiny.ids(24), tiny.ids(16, seed=3)
