@@ -1,12 +1,14 @@
 """Pairs each occurrence of a token in the candidate with the closest one in the baseline."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from layerdiff_core.records import TokenFlag
 from layerdiff_server.analysis.align.occurrences import Occurrences, TokenOccurrence
 
 # A system prompt can recur thousands of times. Its first copies are as good as any.
 COPIES_CONSIDERED = 12
+_RECENT_PREFIXES = 1 << 14
 
 
 @dataclass(eq=False, slots=True)
@@ -21,23 +23,27 @@ def pair_occurrences(
     occurrences: list[TokenOccurrence], baseline: Occurrences, roots: dict[str, set[str]]
 ) -> list[TokenPair]:
     """`roots` gives the baseline's roots that can stand for each of the candidate's."""
+    families = {root: frozenset(others) for root, others in roots.items()}
     groups: dict[tuple[int, int, frozenset[str]], list[TokenOccurrence]] = {}
     for occurrence in occurrences:
         if occurrence.prefix_hash in baseline.by_prefix:
-            family = frozenset(roots.get(occurrence.ref.root, ()))
+            family = families.get(occurrence.ref.root, frozenset())
             groups.setdefault((occurrence.prefix_hash, occurrence.ordinal, family), []).append(
                 occurrence
             )
-    by_rank: dict[int, dict[tuple[int, str], list[TokenOccurrence]]] = {}
+
+    @lru_cache(maxsize=_RECENT_PREFIXES)
+    def by_rank(prefix_hash: int) -> list[tuple[tuple[int, str], list[TokenOccurrence]]]:
+        found: dict[tuple[int, str], list[TokenOccurrence]] = {}
+        for copy in baseline.by_prefix[prefix_hash]:
+            found.setdefault((copy.ref.rank, copy.ref.root), []).append(copy)
+        return sorted(found.items())
+
     token_pairs = []
     for (prefix_hash, _, family), members in groups.items():
-        if prefix_hash not in by_rank:
-            by_rank[prefix_hash] = {}
-            for copy in baseline.by_prefix[prefix_hash]:
-                by_rank[prefix_hash].setdefault((copy.ref.rank, copy.ref.root), []).append(copy)
         rank_slots = [
             _closest(members[0], copies)
-            for (_, root), copies in sorted(by_rank[prefix_hash].items())
+            for (_, root), copies in by_rank(prefix_hash)
             if root in family
         ]
         if rank_slots:

@@ -2,7 +2,7 @@
 import * as address from "../lib/address.js";
 import { latestOnly } from "../lib/api.js";
 import { debounce, el, fill } from "../lib/dom.js";
-import { draw } from "../lib/plot.js";
+import { draw, loadPlotly } from "../lib/plot.js";
 import { isPassing, RETRY } from "../lib/poll.js";
 import { empty, problem } from "../parts/notices.js";
 import { decode, hasHoles } from "./cells.js";
@@ -53,6 +53,7 @@ export function createHeatmap({ load, loadCell, onOpen, stateNames, markName, pa
     const bins = (pixels) => Math.min(Math.max(Math.floor(pixels / BIN_PIXELS), 1), 2000);
     const query = { ...address.pick(...names), width: bins(width), height: bins(screenHeight()) };
     loading++;
+    loadPlotly(); // it starts while the server bins the cells
     node.setAttribute("aria-busy", "true");
     try {
       const loaded = await loadLatest(query);

@@ -9,7 +9,7 @@ export function plain(text) {
 
 // Starting Plotly blocks the page for a while, so it waits until the text has been painted.
 let loading = null;
-function loadPlotly() {
+export function loadPlotly() {
   return (loading ??= new Promise((resolve) => {
     if (window.Plotly) return resolve();
     const script = document.createElement("script");
