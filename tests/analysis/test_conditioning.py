@@ -86,6 +86,17 @@ def test_a_decoder_inherits_from_an_encoder_that_was_compared_in_another_chunk(r
     assert [culprit.module for culprit in report.culprits] == ["encoder.final_layer_norm"]
 
 
+def test_nan_in_an_encoder_that_is_called_alone_is_its_makers(record):
+    model, source, target = tiny.t5(), tiny.ids(24), tiny.ids(4, seed=3)
+
+    def work():
+        model(encoder_outputs=model.get_encoder()(source), decoder_input_ids=target)
+
+    baseline, path = record(work), "encoder.block.0.layer.0.layer_norm"
+    tiny.alter(model, path, lambda out: out * torch.nan)
+    assert [culprit.module for culprit in compare(baseline, record(work)).culprits] == [path]
+
+
 def test_a_similar_image_in_the_batch_is_not_taken_for_the_baselines(record):
     model, own = tiny.vit(), image(0, 32)
     batch = torch.cat([own + 0.15 * image(1, 32), own])

@@ -105,6 +105,8 @@ def build_graph(
         call, match = site.call, matches.get(site)
         hand_on(call)
         readable(call.parent), readable(call)
+        if site.is_output and not given[call] and any(s.is_float for s in call.inputs):
+            given[call] = readable(call.parent)  # its inputs were recorded only in later passes
         if match is None:
             if site.main:  # what it was made from stands in for it
                 made[call.parent] += made[call]

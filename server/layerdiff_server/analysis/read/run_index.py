@@ -181,7 +181,9 @@ class RunIndex:
         flags = item.tokens["flags"]
         self.has_whole_tensors |= bool(item.whole)
         self.thinned += int(np.count_nonzero(flags & int(TokenFlag.THINNED)))
-        tensors_seen = np.bincount(structure.axes, minlength=len(item.axes)) @ (item.axes >= 0)
+        # By site: equal tensors are stored once, and after a NaN most are equal.
+        sites = np.bincount(structure.axes[structure.entries], minlength=len(item.axes))
+        tensors_seen = sites @ (item.axes >= 0)
         tensors_seen[(flags & int(TokenFlag.PADDING)) != 0] = 0
         return PassRef(
             frame=frame.key,
