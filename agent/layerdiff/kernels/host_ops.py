@@ -37,7 +37,8 @@ def summarize(matrix: Tensor) -> Tensor:
     result = torch.from_numpy(rows.view(np.int32).reshape(count, -1))
     if not ordinary.all():
         others = torch.from_numpy(~ordinary)
-        result[others] = torch_ops.summarize(matrix[others])
+        source = values if matrix.element_size() == 1 else matrix  # torch 2.6 cannot index float8
+        result[others] = torch_ops.summarize(source[others])
     return result
 
 
