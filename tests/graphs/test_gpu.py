@@ -59,6 +59,19 @@ def test_reduce_overhead_keeps_its_bits_and_its_graphs(graphs, record, inside_fu
         assert client.compare("run-0", "run-1").verdict in ("within_noise", "identical")
 
 
+@pytest.mark.parametrize("variables", [{"SAMPLE": "50%"}, {"PASS_TOKENS": 5}, {"FULL": "*.up"}])
+def test_a_pass_that_ends_inside_a_warm_up_leaves_nothing_in_its_pool(graphs, record, variables):
+    model, inputs, seen = TinyForCausalLM("cuda"), texts("cuda", 4), []
+    reset_agent()
+    plain = compiled_steps(lambda ids: model(ids), inputs)
+
+    def work():
+        seen.extend(compiled_steps(lambda ids: model(ids), inputs))
+
+    assert len(record(work, model, **variables).passes) > 1
+    assert len(seen) == 4 and all(map(torch.equal, plain, seen))
+
+
 def test_generate_with_a_static_cache(graphs, record):
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2}
     config = hf.LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=500, eos_token_id=None)

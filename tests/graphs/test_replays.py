@@ -1,5 +1,6 @@
 """A replayed graph is recorded as the same calls would be in eager mode."""
 
+import gc
 import inspect
 
 import numpy as np
@@ -9,6 +10,7 @@ import transformers as hf
 from torch import nn
 
 from layerdiff import dumper, session
+from layerdiff.capture.hooks.compiled import markers, tracing
 from layerdiff.capture.state import control
 from layerdiff.kernels import stage
 from layerdiff_core.records import TokenFlag
@@ -300,3 +302,26 @@ def test_probes_that_fail_their_trial_are_not_used(graphs, record, capsys, probe
     assert cause in unseen.reason
     assert capsys.readouterr().err.count(cause) == 1
     assert [item.step for item in run.passes] == [0]
+
+
+def test_a_pass_inside_a_compiled_function_leaves_no_tensor_behind(record, monkeypatch):
+    """On a GPU it would lie in the pool of torch's CUDA graphs, and torch would raise."""
+    monkeypatch.setattr(tracing, "_replays_graphs", lambda graph: True)
+    markers.operator()
+    monkeypatch.setattr(markers, "new_token", lambda *_: torch.empty(1, dtype=torch.uint8))
+    model, inputs = TinyForCausalLM("cpu"), texts("cpu")
+
+    def live_tensors():
+        dumper.flush()
+        gc.collect()
+        return {id(each): each for each in gc.get_objects() if type(each) is torch.Tensor}
+
+    @torch.no_grad()
+    def work():
+        step = torch.compile(lambda ids: model(ids), backend="eager", fullgraph=True)
+        step(inputs[0])
+        before = live_tensors()
+        step(inputs[1])
+        assert [each.shape for key, each in live_tensors().items() if key not in before] == []
+
+    assert len(record(work, model).passes) == 2

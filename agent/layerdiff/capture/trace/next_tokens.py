@@ -91,6 +91,10 @@ def read_next_tokens(
     return found
 
 
+def drop_held_logits(model: Model) -> None:
+    model.notes.pop("held logits", None)
+
+
 def _logits_in(output: object, model: Model, batch: int) -> Tensor | None:
     """The model's own result, so after any scaling or capping of its head's."""
     if isinstance(sampled := peek(output, "next_token_logits"), Tensor):

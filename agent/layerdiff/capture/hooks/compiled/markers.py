@@ -13,6 +13,7 @@ from layerdiff.capture.hooks import passes
 from layerdiff.capture.model.inspection import calling_frames, locals_of
 from layerdiff.capture.state.threads import thread
 from layerdiff.capture.stream.unseen import report_unseen
+from layerdiff.capture.trace.next_tokens import drop_held_logits
 from layerdiff_core.interrupts import pass_on_interrupt
 
 EAGER = "Run with TORCH_COMPILE_DISABLE=1 to record them."
@@ -105,11 +106,8 @@ def _run(token: object, tensors: list[torch.Tensor], number: int, on_gpu: bool) 
         if thread.capture is not None:
             thread.capture.in_compiled_code = True
         marker.action(_filled(marker.skeleton, tensors))
-        if on_gpu and thread.tape and thread.capture is None:
-            # This is the graph's warm-up, after which nothing may be left in its pool.
-            thread.tape.seal()
-            if thread.tape.choice is not None:
-                thread.tape.choice.free_device_memory()
+        if on_gpu and thread.capture is None:
+            _leave_pool_empty()
     except BaseException as error:
         if thread.tape:
             thread.tape.interrupt()
@@ -118,6 +116,18 @@ def _run(token: object, tensors: list[torch.Tensor], number: int, on_gpu: bool) 
         pass_on_interrupt(error)
         report_failure(error)
     return new_token(token, tensors, number, on_gpu)
+
+
+def _leave_pool_empty() -> None:
+    """This may be a CUDA graph's warm-up. Torch raises if that leaves a tensor in its pool."""
+    tape, origin = thread.tape, passes.latest.origin
+    if tape:
+        tape.seal()
+    elif origin is not None:  # the pass has ended inside the graph
+        drop_held_logits(origin.model)
+    for holder in (tape, origin):
+        if holder and holder.choice is not None:
+            holder.choice.free_device_memory()
 
 
 def enter(route: Route, call: tuple[Any, Any]) -> None:
