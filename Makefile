@@ -2,10 +2,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-VLLM ?= 0.32.0
-VLLM_VENV = .venv-vllm-$(VLLM)
+# A version, "oldest" or "newest". pip's index says which release that is, when a target needs it.
+VLLM ?= newest
+vllm_venv = $(abspath .venv-vllm-$(shell tests/engines/release vllm $(1)))
+sglang_venv = $(abspath .venv-sglang-$(shell tests/engines/release sglang $(1)))
 
-.PHONY: demo test test-slow test-engines test-vllm test-sglang test-firefox test-sweeps lint benchmark
+.PHONY: install-vllm demo test test-slow test-engines test-vllm test-sglang test-firefox test-sweeps lint benchmark
 
 demo: $(VENV)/.demo
 	$(BIN)/layerdiff demo
@@ -16,44 +18,48 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -m 'slow and not engines and not sweep'
 
-test-sweeps: $(VENV)/.dev $(VLLM_VENV)/.agent
-	VLLM_VENVS=$(abspath $(VLLM_VENV)) $(BIN)/pytest -n 2 --dist loadfile -m sweep
+test-sweeps: $(VENV)/.dev install-vllm
+	VLLM_VENVS=$(call vllm_venv,$(VLLM)) $(BIN)/pytest -n 2 --dist loadfile -m sweep
 
-test-engines: test-vllm test-sglang
+# The oldest and the newest release of each engine, on the torch that it pins, with every feature.
+test-engines: $(VENV)/.dev test-sglang
+	tests/engines/install-vllm $(call vllm_venv,oldest)-pinned oldest pinned
+	VLLM_VENVS=$(call vllm_venv,oldest)-pinned:$(call vllm_venv,newest)-pinned \
+		$(BIN)/pytest -m engines tests/engines --ignore tests/engines/test_sglang.py
 
-test-vllm: $(VENV)/.dev $(VLLM_VENV)/.agent
-	VLLM_VENVS=$(abspath $(VLLM_VENV)) $(BIN)/pytest -m engines tests/engines
+test-vllm: $(VENV)/.dev install-vllm
+	VLLM_VENVS=$(call vllm_venv,$(VLLM)) \
+		$(BIN)/pytest -m engines tests/engines --ignore tests/engines/test_vllm_features.py
 
-test-sglang: $(VENV)/.dev .venv-sglang/.engine
-	.venv-sglang/bin/pip install --quiet --disable-pip-version-check --no-deps -e .
-	SGLANG_VENV=$(abspath .venv-sglang) $(BIN)/pytest -m engines tests/engines/test_sglang.py
+test-sglang: $(VENV)/.dev
+	tests/engines/install-vllm $(call vllm_venv,newest)-pinned newest pinned
+	set -e; for venv in $(sort $(call sglang_venv,oldest) $(call sglang_venv,newest)); do \
+		tests/engines/install-sglang $$venv $(call vllm_venv,newest)-pinned $${venv##*-}; \
+		SGLANG_VENVS=$$venv $(BIN)/pytest -m engines tests/engines/test_sglang.py; \
+	done
 
 test-firefox: $(VENV)/.dev
 	TEST_BROWSER=firefox $(BIN)/pytest -m 'not sweep' tests/dashboard
 
-lint: $(VENV)/.dev
+lint: $(VENV)/.dev node_modules/.package-lock.json
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/python .ci/cycles.py
+	node_modules/.bin/biome ci --error-on-warnings
+	node_modules/.bin/tsc
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ONLY)
 
-$(VENV)/.demo $(VENV)/.dev: pyproject.toml constraints.txt $(wildcard agent/layerdiff/kernels/csrc/*.[ch])
+$(VENV)/.demo $(VENV)/.dev: pyproject.toml constraints.txt $(wildcard agent/layerdiff/*/*/csrc/*.[ch])
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[$(subst .,,$(@F))]'
 	touch $@
 
-$(VLLM_VENV)/.engine: tests/engines/install-vllm
-	tests/engines/install-vllm $(VLLM_VENV) $(VLLM)
-	touch $@
+node_modules/.package-lock.json: package.json package-lock.json
+	npm ci --no-audit --no-fund --ignore-scripts
 
-$(VLLM_VENV)/.agent: $(VLLM_VENV)/.engine pyproject.toml
-	$(VLLM_VENV)/bin/pip install --quiet --disable-pip-version-check --no-deps -e .
-	touch $@
-
-.venv-sglang/.engine: tests/engines/install-sglang
-	$(MAKE) VLLM=0.35.0 .venv-vllm-0.35.0/.engine
-	tests/engines/install-sglang .venv-sglang $(abspath .venv-vllm-0.35.0)
-	touch $@
+install-vllm:
+	tests/engines/install-vllm $(call vllm_venv,$(VLLM)) $(VLLM)

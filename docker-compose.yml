@@ -1,4 +1,4 @@
-# docs/docker.md describes the variables and the scale-out profile.
+# docs/operations.md describes the variables and the scale-out profile.
 name: layerdiff
 
 x-layerdiff: &layerdiff

@@ -1,6 +1,6 @@
-"""Compiles the CPU kernel while the package is built. If that fails, the package goes without it.
+"""Compiles the CPU kernel and llama.cpp's tap while the package is built.
 
-`python hatch_build.py` rebuilds it in a checkout.
+If that fails, the package goes without them. `python hatch_build.py` rebuilds them in a checkout.
 """
 
 import os
@@ -10,43 +10,73 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-PACKAGE = Path(__file__).parent / "agent" / "layerdiff" / "kernels"
-LIBRARY = "_native.abi3.so"
+PACKAGE = Path(__file__).absolute().parent / "agent" / "layerdiff"
+KERNEL = Path("kernels/cpu/_native.abi3.so")
+TAP = Path("engines/llama_cpp/libtap.so")
 # No -march and no -ffast-math: the processor is asked at run time, and NaN must stay NaN.
-FLAGS = ["-O3", "-std=gnu11", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
+FLAGS = ["-O3", "-std=gnu11", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
 FLAGS += ["-fno-math-errno", "-fno-trapping-math"]
+_FREE_OF_PYTHON = ("loops_", "rows", "view")  # the kernel's files that the tap shares
 
 
 class BuildFailed(Exception):
     pass
 
 
-def compile_kernel(folder: Path) -> Path:
-    """Build the extension in a folder. A process that has the old one loaded keeps it."""
+def compile_libraries(package: Path) -> Iterator[Path]:
+    """Build each library at its place under `package`, and yield that place."""
     if sys.platform == "win32" or sysconfig.get_config_var("Py_GIL_DISABLED"):
         raise BuildFailed("it needs a POSIX system and a Python with the stable ABI")
-    sources = sorted(str(path) for path in (PACKAGE / "csrc").glob("*.c"))
-    linking = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-lm"]
     headers = [f"-I{sysconfig.get_path(name)}" for name in ("include", "platinclude")]
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        built = Path(scratch) / LIBRARY
-        command = [*_compiler(), *FLAGS, *headers, *sources, *linking, "-o", str(built)]
-        result = subprocess.run(command, capture_output=True, text=True, check=False)
-        if result.returncode:
-            raise BuildFailed(result.stderr.strip()[-2000:] or f"{command[0]} failed")
-        return built.replace(folder / LIBRARY)
+    with tempfile.TemporaryDirectory() as scratch:
+        sources = _sources(KERNEL)
+        _run([*FLAGS, *headers, "-c", *sources], scratch)
+        objects = {source.stem: Path(scratch, f"{source.stem}.o") for source in sources}
+        linking = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-lm"]
+        _link([*objects.values(), *linking], package / KERNEL)
+        yield KERNEL
+        if sys.platform == "linux":  # it relies on LD_PRELOAD
+            shared = [path for name, path in objects.items() if name.startswith(_FREE_OF_PYTHON)]
+            # -fexceptions: llama.cpp's C++ exceptions pass through the wrappers.
+            options = ["-fexceptions", "-pthread", "-Wl,--no-undefined", "-lm", "-ldl"]
+            _link([*_sources(TAP), *shared, *options], package / TAP)
+            yield TAP
+
+
+def _sources(library: Path) -> list[Path]:
+    return sorted((PACKAGE / library.parent / "csrc").glob("*.c"))
+
+
+def _link(arguments: list[str | Path], library: Path) -> None:
+    """The file is replaced whole, so a process that has the old one loaded keeps it."""
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+        _run([*FLAGS, "-shared", *arguments, "-o", library.name], scratch)
+        Path(scratch, library.name).replace(library)
+
+
+def _run(arguments: list[str | Path], folder: str) -> None:
+    command = [*_compiler(), *map(str, arguments)]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise BuildFailed(result.stderr.strip()[-2000:] or f"{command[0]} failed")
 
 
 def _compiler() -> list[str]:
     chosen = shlex.split(os.environ.get("CC", ""))
     for command in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
-        if shutil.which(command[0]):
-            return command + shlex.split(os.environ.get("CFLAGS", ""))
+        if found := shutil.which(command[0]):
+            return [
+                os.path.abspath(found),
+                *command[1:],
+                *shlex.split(os.environ.get("CFLAGS", "")),
+            ]
     raise BuildFailed("no C compiler was found")
 
 
@@ -54,19 +84,19 @@ class KernelBuildHook(BuildHookInterface):
     _scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        self._scratch = tempfile.TemporaryDirectory()
+        package = PACKAGE if version == "editable" else Path(self._scratch.name)
+        built: list[Path] = []
         try:
-            if version == "editable":
-                compile_kernel(PACKAGE)
-                return
-            self._scratch = tempfile.TemporaryDirectory()
-            library = compile_kernel(Path(self._scratch.name))
+            built.extend(compile_libraries(package))
         except (BuildFailed, OSError) as error:
-            self.app.display_warning(f"layerdiff will use torch operators on the CPU: {error}")
-            return
-        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-        build_data["force_include"][str(library)] = f"layerdiff/kernels/{LIBRARY}"
-        build_data["pure_python"] = False
-        build_data["tag"] = f"cp310-abi3-{platform}"
+            outcome = "cannot record llama.cpp" if built else "will use torch operators on the CPU"
+            self.app.display_warning(f"layerdiff {outcome}: {error}")
+        if built and version != "editable":
+            platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+            build_data["force_include"] |= {str(package / n): f"layerdiff/{n}" for n in built}
+            build_data["pure_python"] = False
+            build_data["tag"] = f"cp310-abi3-{platform}"
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         if self._scratch:
@@ -74,4 +104,4 @@ class KernelBuildHook(BuildHookInterface):
 
 
 if __name__ == "__main__":
-    print(compile_kernel(PACKAGE))
+    print(*compile_libraries(PACKAGE), sep="\n")

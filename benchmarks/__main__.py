@@ -6,6 +6,7 @@ import sys
 NAMES = [
     "overhead",
     "engine",
+    "llama_cpp",
     "gpu",
     "peers",
     "compare",
@@ -13,6 +14,7 @@ NAMES = [
     "endless",
     "dashboard",
     "checks",
+    "deployment",
     "causes",
     "accuracy",
 ]

@@ -19,14 +19,14 @@ from pathlib import Path
 import numpy as np
 from playwright.sync_api import BrowserContext
 
-from layerdiff_core.codec import encode_frame
-from layerdiff_core.report import CompareOptions
-from layerdiff_server.analysis.comparison import Comparison
-from layerdiff_server.analysis.tile import Tile
-from layerdiff_server.store import outcomes, queue
-from layerdiff_server.store.frames import StoredRun
-from layerdiff_server.store.ingest import store_frame
-from layerdiff_server.store.runs import find_run
+from layerdiff_analysis.comparison import Comparison
+from layerdiff_analysis.tile import Tile
+from layerdiff_core.format.codec import encode_frame
+from layerdiff_core.models.report import CompareOptions
+from layerdiff_server.store.comparisons import outcomes, queue
+from layerdiff_server.store.runs.frames import StoredRun
+from layerdiff_server.store.runs.ingest import store_frame
+from layerdiff_server.store.runs.runs import find_run
 from layerdiff_server.store.store import Store
 from tests.support.browser import LAPTOP, open_browser
 from tests.support.servers import Server

@@ -19,12 +19,20 @@ from torch import Tensor
 
 from layerdiff import dumper
 from layerdiff.capture.hooks import eager
-from layerdiff.capture.model.adapter import Adapter, Continuation, Feed, adapters
+from layerdiff.capture.model.adapter import (
+    Adapter,
+    CapturedCall,
+    Continuation,
+    Feed,
+    TopCall,
+    adapters,
+)
 from layerdiff.capture.state import control
 from layerdiff.engines.packed import History, IdleFeed, PackedFeed, Span
 from layerdiff.kernels import Batch
-from layerdiff_core import settings, spool
-from layerdiff_core.codec import decode_frame
+from layerdiff_core.config import settings
+from layerdiff_core.format import spool
+from layerdiff_core.format.codec import decode_frame
 from layerdiff_core.records import TokenFlag
 
 ANSWER_TOKENS = 100
@@ -34,7 +42,7 @@ PLAIN_REPLAY = torch.cuda.CUDAGraph.replay
 class Engine(Adapter):
     """Schedules requests, and is its own adapter."""
 
-    name, replays_are_work, is_rehearsal = "benchmark", False, True
+    name, replays_are_work = "benchmark", False
 
     def __init__(self, model: Any) -> None:
         self.model, self.prompts = model, itertools.count()
@@ -44,20 +52,20 @@ class Engine(Adapter):
     def claims(self, module: torch.nn.Module) -> bool:
         return module is self.model
 
-    def feed(self, model: Any = None, module: Any = None, *_: Any) -> Feed | Continuation | None:
-        if module is self.model.lm_head:
+    def feed(self, call: TopCall | None = None) -> Feed | Continuation | None:
+        if call and call.module is self.model.lm_head:
             return Continuation()
         if not self.spans:
             return None
         feed: Feed = IdleFeed(len(self.ids), self.spans.copy)
         if self.sampled:
-            feed = PackedFeed(self.spans.copy(), self.ids, self.positions, late=module is None)
+            feed = PackedFeed(self.spans.copy(), self.ids, self.positions, late=call is None)
         feed.logits_follow = True
         self.recorded_steps += bool(self.sampled)
         return feed
 
-    def capture(self, *_: Any) -> Any:
-        return self
+    def capture(self, *_: Any) -> CapturedCall:
+        return CapturedCall(self.feed, is_rehearsal=True)
 
     def admit(self, slot: int, length: int = 1, sampled: bool | None = None) -> None:
         number = next(self.prompts)

@@ -19,8 +19,9 @@ from benchmarks import workload
 from benchmarks.workload import DECODE, PREFILL
 from layerdiff import dumper
 from layerdiff.capture.hooks import eager
-from layerdiff_core import settings, spool
-from layerdiff_core.codec import decode_frame
+from layerdiff_core.config import settings
+from layerdiff_core.format import spool
+from layerdiff_core.format.codec import decode_frame
 
 MEMORY_STEPS = 10_000
 

@@ -17,9 +17,9 @@ from pathlib import Path
 
 from sqlalchemy import select
 
-from layerdiff_core.codec import encode_frame
-from layerdiff_server.store import schema
-from layerdiff_server.store.database import Database
+from layerdiff_core.format.codec import encode_frame
+from layerdiff_server.store.db import schema
+from layerdiff_server.store.db.database import Database
 from tests.support.postgres import Postgres
 from tests.support.servers import Server, wait_for
 from tests.support.synthetic import synthetic_frames

@@ -1,4 +1,4 @@
-"""Alembic's entry point. `layerdiff_server.store.migrate` supplies the connection and its lock."""
+"""Alembic's entry point. The store's `migrate` module supplies the connection and its lock."""
 
 from alembic import context
 

@@ -7,8 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from layerdiff_core.interrupts import pass_on_interrupt
-from layerdiff_core.notices import warn_once
+from layerdiff_core.notices import warning_of_errors
 
 _waiting: dict[str, list[Callable[[], None]]] = {}
 
@@ -24,11 +23,8 @@ def when_imported(name: str, callback: Callable[[], None]) -> None:
 
 
 def _run(name: str, callback: Callable[[], None]) -> None:
-    try:
+    with warning_of_errors(f"import {name}", f"Could not attach to {name}, so it runs unrecorded"):
         callback()
-    except Exception as error:
-        pass_on_interrupt(error)
-        warn_once(f"import {name}", f"Could not attach to {name}: {error!r}. It runs unrecorded.")
 
 
 class _Finder:

@@ -1,45 +1,54 @@
-"""Measures the spreads of `blame/noise.py` on healthy pairs."""
+"""Fits the spreads of the model of noise to healthy pairs."""
 
-from collections import defaultdict
+import copy
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
 
-import numpy as np
+from layerdiff_analysis.align.graph import MatchedTensor
+from layerdiff_analysis.blame.detect.detector import Detector
+from layerdiff_analysis.blame.noise import NOISE, NoiseModel
+from layerdiff_analysis.blame.predict.expected import Expected
 
-from layerdiff_server.analysis.blame import noise
-from layerdiff_server.analysis.blame.expected import Expected
+# Added to the widest spread that any healthy pair needs. It raises limits by about 30%.
+HEADROOM = 0.05
+_TRIED = [0.09 * 1.05**n for n in range(36)]
 
-_TAIL = 0.01  # spreads are fitted to the upper tail, since only that can raise an alarm
+
+class Spreads(NamedTuple):
+    row_wise: float
+    mixing: float
 
 
-class Calibration:
-    def __init__(self) -> None:
-        self._roles, self._modules, self._rows = (defaultdict(list) for _ in range(3))
+def needed(expected: Expected) -> Spreads:
+    """The least spreads under which no node and no role of a healthy pair raises an alarm.
 
-    def add(self, expected: Expected) -> None:
-        peers = defaultdict(list)
-        for node in expected.nodes:
-            at = node.site.id
-            if node.owner and expected.median_gain(node) and node.site.width >= 32:
-                kind = "sum" if expected.is_sum[at].mean() > 0.5 else node.code_kind
-                centre = np.log(expected.gain_medians[at])
-                peers[kind, node.role].append(centre)
-                with np.errstate(all="ignore"):
-                    worst = np.hypot(expected.worst[at], expected.evidence.floor[at])
-                    rows = np.log(expected.evidence.own[at] / worst)[expected.judged[at]]
-                self._rows[kind].append(rows - max(centre, 0))
-        for (kind, _), centres in peers.items():
-            self._roles[kind].append(np.median(centres))
-            self._modules[kind] += [centre - max(np.median(centres), 0) for centre in centres]
+    An alarm that no spread clears is another term's, and is left out.
+    """
+    trial, cleared_at = copy.copy(expected), {False: _TRIED[0], True: _TRIED[0]}
+    alarms = [[node] for node in expected.nodes if not node.is_choice]
+    roles = Detector(expected).priors.peers.values()
+    alarms += [peers for peers in roles if len(peers) >= expected.model.least_peers]
+    for spread in _TRIED:
+        trial.model = replace(expected.model, row_wise=spread, mixing=spread)
+        detector, left = Detector(trial), []
+        for nodes in alarms:
+            if _strength(detector, nodes) > 1:
+                left.append(nodes)
+            else:
+                cleared_at[nodes[0].mixes_rows] = spread
+        if not (alarms := left):
+            break
+    return Spreads(cleared_at[False], cleared_at[True])
 
-    def table(self) -> str:
-        lines = ["| Code | Modules | Median gain | Role | Module | Row |", "|---" * 6 + "|"]
-        for kind, roles in sorted(self._roles.items()):
-            modules, rows = self._modules[kind], np.concatenate(self._rows[kind])
-            spreads = [
-                np.quantile(each, 1 - _TAIL) / noise.deviations(_TAIL) for each in (roles, modules)
-            ]
-            spreads.append(
-                np.quantile(rows[np.isfinite(rows)], 1 - _TAIL**2) / -np.log(2 * _TAIL**2)
-            )
-            cells = (f"{max(value, 0):.2f}" for value in (np.exp(np.median(roles)), *spreads))
-            lines.append(f"| {kind} | {len(modules):,} | " + " | ".join(cells) + " |")
-        return "\n".join(lines)
+
+def fit(pairs: Iterable[Spreads]) -> NoiseModel:
+    row_wise, mixing = (round(HEADROOM + max(each), 3) for each in zip(*pairs, strict=True))
+    return replace(NOISE, row_wise=row_wise, mixing=mixing)
+
+
+def _strength(detector: Detector, nodes: list[MatchedTensor]) -> float:
+    if len(nodes) > 1:
+        return detector.priors.role_strength(nodes)
+    score = detector.score(nodes[0])
+    return score.strength if score else 0.0

@@ -4,6 +4,7 @@ import math
 import random
 import re
 from dataclasses import dataclass, replace
+from itertools import combinations, product
 from pathlib import Path
 
 import torch
@@ -15,9 +16,10 @@ from tests.support.forked import SpooledRun, record
 DTYPES = ["float32", "float16", "bfloat16"]
 # Fault sizes are drawn evenly on a log scale from here to 100%.
 LEAST_SIZE = {"float32": 0.001, "float16": 0.02, "bfloat16": 0.1}
-TEXTS = 4  # for each model and seed
+_BASELINE_DTYPES = ("float32", "bfloat16")
 _LONG_SHARE = 0.1
 _EVERY_LAYER_SHARE = 0.4
+_EAGER_ONLY = ("mamba2", "resnet", "mpnet")  # asking for another kernel changes nothing
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Run:
 
         def work():
             torch.manual_seed(self.text)
-            if subject.checkpoint != "mamba2":  # it has no attention
+            if self.subject not in ("mamba2", "resnet"):  # they have no attention
                 model.set_attn_implementation(self.attention)
             for fault in self.faults:
                 for path in filter(fault.matches, KINDS[fault.kind].targets(model)):
@@ -65,24 +67,28 @@ class Run:
         return record(store, work)
 
 
-def _innocent_pair(subject: str, seed: int, rng: random.Random) -> tuple[Run, Run]:
-    """Two runs that differ in kernel, schedule or dtype. Most have one dtype on both sides."""
-    text, dtype = seed * TEXTS + rng.randrange(TEXTS), rng.choice([*DTYPES, *["bfloat16"] * 3])
-    long = SUBJECTS[subject].long and rng.random() < _LONG_SHARE
-    baseline = Run(subject, text, dtype if rng.random() < 0.6 else "float32", "eager", long=long)
-    attention = rng.choice(["sdpa", "sdpa", "eager"])
-    schedule = rng.choice(SUBJECTS[subject].schedules)
-    return baseline, Run(subject, text, dtype, attention, schedule, long)
+def _variants(subject: str, text: int, long: bool) -> list[Run]:
+    """Every way to run one input. Half are in bfloat16, and long ones all are, to save time."""
+    kernels = ["eager"] if subject in _EAGER_ONLY else ["sdpa", "sdpa", "eager"]
+    dtypes = ["bfloat16"] if long else [*DTYPES, "bfloat16"]
+    ways = product(dtypes, kernels, SUBJECTS[subject].schedules)
+    return [Run(subject, text, *way, long) for way in ways]
 
 
-def healthy_pairs(subject: str, seed: int, count: int) -> list[tuple[Run, Run]]:
-    rng = random.Random(f"healthy {subject} {seed}")
-    pairs: dict[tuple[Run, Run], None] = {}
-    for _ in range(50 * count):  # an encoder has few distinct pairs for each seed
-        baseline, candidate = _innocent_pair(subject, seed, rng)
-        if candidate != baseline and len(pairs) < count:
-            pairs[baseline, candidate] = None
-    return list(pairs)
+def _inputs(subject: str, seed: int) -> list[tuple[int, bool]]:
+    """The seeds of two short inputs and of a long one, each with whether it is long."""
+    return [(3 * seed + n, n == 2) for n in range(2 + SUBJECTS[subject].has_long_inputs)]
+
+
+def healthy_pairs(subject: str, seed: int, count: int | None = None) -> list[tuple[Run, Run]]:
+    """All pairs among five runs of each short input, and among three of the long one."""
+    rng, pairs = random.Random(f"healthy {subject} {seed}"), []
+    for text, long in _inputs(subject, seed):
+        plain = [Run(subject, text, dtype, "eager", long=long) for dtype in _BASELINE_DTYPES]
+        variants = _variants(subject, text, long)
+        runs = dict.fromkeys(plain + rng.sample(variants, len(variants)))
+        pairs += combinations(list(runs)[: 3 if long else 5], 2)
+    return rng.sample(pairs, len(pairs))[:count]
 
 
 def faulty_pairs(subject: str, seed: int, count: int) -> list[tuple[Run, Run]]:
@@ -90,11 +96,17 @@ def faulty_pairs(subject: str, seed: int, count: int) -> list[tuple[Run, Run]]:
     model, pairs = load(SUBJECTS[subject], "float32"), []
     order = [name for name, _ in model.named_modules()]
     for _ in range(count):
-        baseline, candidate = _innocent_pair(subject, seed, rng)
+        given = _inputs(subject, seed)
+        text, long = given[-1] if rng.random() < _LONG_SHARE else rng.choice(given[:2])
+        candidate = rng.choice(_variants(subject, text, long))
+        is_alike = candidate.dtype in _BASELINE_DTYPES and rng.random() < 0.6
+        baseline = Run(
+            subject, text, candidate.dtype if is_alike else "float32", "eager", long=long
+        )
         fitting = ("", candidate.dtype, SUBJECTS[subject].family)
         kinds = [k for k, v in KINDS.items() if v.only in fitting and v.targets(model)]
         chosen = [rng.choice(kinds)]
-        if rng.random() < 0.1:  # a second fault, large enough to matter beside the first
+        if rng.random() < 0.1 and "zeros" in kinds:  # a second fault, larger than the first
             chosen = [
                 rng.choice(["gain", "noise", "quantized_weight"]),
                 rng.choice(["zeros", "shifted"]),

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 LINEAR = r"^(Linear|Conv1D)$"
-NORM = r"Norm$"
+NORM = r"Norm(2d)?$"
 ACTIVATION = r"Activation$|^ReLU$"
 BLOCK = r"(DecoderLayer|Block|BertLayer|RobertaLayer|v2Layer|MLP)$"
 ATTENTION = r"Attention$"
@@ -149,7 +149,7 @@ def _slow_decay(module, size):
 
 
 KINDS = {
-    "gain": Kind(f"{LINEAR}|{NORM}", on_output(lambda out, size: out * (1 + size))),
+    "gain": Kind(f"{LINEAR}|{NORM}|^Conv2d$", on_output(lambda out, size: out * (1 + size))),
     "noise": Kind(f"{LINEAR}|{NORM}|{ACTIVATION}", on_output(_noise)),
     "offset": Kind(LINEAR, on_output(_offset)),
     "late_rows": Kind(LINEAR, on_output(_late_rows)),

@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 import torch
 import transformers
 
-from benchmarks.accuracy.texts import image, text
+from benchmarks.accuracy.texts import image, passage, sound, text
 
 _SHAPE = {
     "vocab_size": 2048,
@@ -41,15 +41,21 @@ class Subject:
     """A checkpoint, or a model type with the `config` of a small model with random weights."""
 
     checkpoint: str
-    family: str  # "decoder", "encoder", "seq2seq" or "vision"
+    family: str  # "decoder", "encoder", "seq2seq", "vision" or "speech"
     config: dict = field(default_factory=dict)
     recurrent: bool = False  # it carries a state, which padding and chunks may disturb
-    long: bool = False  # it also gets prompts of LONG tokens
+    long: bool = False  # random weights that also get prompts of LONG tokens
+
+    @property
+    def has_long_inputs(self) -> bool:
+        return self.long if self.config else self.family not in ("vision", "speech")
 
     @property
     def schedules(self) -> list[str]:
         if self.recurrent:
             return ["plain", "whole", "batched"]
+        if self.family == "speech":
+            return ["plain", "whole"]
         extra = {"decoder": ["whole", "chunked", "left_padded"], "seq2seq": ["whole"]}
         return ["plain", "batched", *extra.get(self.family, [])]
 
@@ -95,9 +101,30 @@ SUBJECTS = {
         _SHAPE | _EXPERTS | {"n_routed_experts": 40, "num_experts_per_tok": 4},
     ),
     "bamba": _small("bamba", _SHAPE | _HYBRID | {"attn_layer_indices": [2]}, recurrent=True),
+    # No term of the model of noise was chosen with the rest in view.
+    "resnet": Subject("microsoft/resnet-50", "vision"),
+    "modernbert": Subject("answerdotai/ModernBERT-base", "encoder"),
+    "whisper": Subject("openai/whisper-tiny", "speech"),
+    "phi3": _small("phi3", _SHAPE),
+    "cohere": _small("cohere", _SHAPE),
+    "starcoder2": _small("starcoder2", _SHAPE),
+    "olmoe": _small("olmoe", _SHAPE | {"num_experts": 16, "num_experts_per_tok": 4}),
+}
+# Relatives share their quirks, so they are held out of a fit together.
+_RELATIVES = {
+    "BERT": ["bert", "distilbert", "roberta", "e5", "mpnet"],
+    "GPT-2": ["gpt2", "distilgpt2"],
+    "T5": ["t5", "flan"],
+    "ViT": ["vit", "dinov2"],
+    "Mamba": ["mamba2", "bamba"],
+    "MoE": ["qwen3-moe", "deepseek", "mixtral", "glm4-moe"],
+}
+FAMILY = {name: name for name in SUBJECTS} | {
+    name: family for family, names in _RELATIVES.items() for name in names
 }
 DECODE_STEPS = 6
 LONG = 2000
+LONG_TEXT = (400, 500)  # tokens of real text, for pretrained models
 
 
 @lru_cache(maxsize=3)
@@ -123,15 +150,23 @@ def _tokenizer(checkpoint: str) -> transformers.PreTrainedTokenizerBase:
 
 
 def inputs(subject: Subject, seed: int, long: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
-    """The input, and an unrelated longer one to batch it with."""
+    """The input, and an unrelated longer one to batch it with. Speech has its decoder's tokens."""
     if subject.family == "vision":
         return image(seed), image(seed + 10_000)
+    if subject.family == "speech":
+        features = transformers.WhisperFeatureExtractor()(sound(seed), sampling_rate=16_000)
+        words = _tokenizer(subject.checkpoint)(text(seed)).input_ids[:16]
+        return torch.as_tensor(features.input_features[0])[None], torch.tensor([words])
     length = LONG if long else random.Random(seed).randint(32, 72)
     if subject.config:
         generator = torch.Generator().manual_seed(seed)
         ids = torch.randint(3, 2048, (1, 2 * length + 5), generator=generator)
         return ids[:, :length], ids[:, length:]
-    first, second = (_tokenizer(subject.checkpoint)(text(s)).input_ids for s in (seed, -seed - 1))
+    length = random.Random(seed).randint(*LONG_TEXT) if long else length
+    texts = [
+        (passage if long else text)(each) for each in (seed, 10_000 + seed if long else -seed - 1)
+    ]
+    first, second = _tokenizer(subject.checkpoint)(texts, verbose=False).input_ids
     return torch.tensor([first[:length]]), torch.tensor([second[: length + 5]])
 
 
@@ -141,8 +176,9 @@ def feed(subject: Subject, model, given: torch.Tensor, other: torch.Tensor, sche
         more = {"interpolate_pos_encoding": True} if "vit" in subject.checkpoint else {}
         model(images.to(model.dtype), **more)
         return
-    target = given[:, 3:15]
-    arguments = {"input_ids": given}
+    target, arguments = given[:, 3:15], {"input_ids": given}
+    if subject.family == "speech":
+        target, arguments = other, {"input_features": given.to(model.dtype)}
     if schedule in ("batched", "left_padded"):
         pad = (5, 0) if schedule == "left_padded" else (0, 5)
         mask = torch.cat(
@@ -159,11 +195,12 @@ def feed(subject: Subject, model, given: torch.Tensor, other: torch.Tensor, sche
     key = next(
         (name for name in ("cache", "cache_params") if name in parameters), "past_key_values"
     )
-    if subject.family == "seq2seq" and schedule == "plain":
+    has_encoder = subject.family in ("seq2seq", "speech")
+    if has_encoder and schedule == "plain":
         encoded, kept = model.get_encoder()(**arguments), None
         for token in target.split(1, dim=1):
             kept = model(encoder_outputs=encoded, decoder_input_ids=token, **{key: kept})[1]
-    elif subject.family == "seq2seq":
+    elif has_encoder:
         model(**arguments, decoder_input_ids=target)
     elif subject.family == "decoder" and schedule in ("plain", "chunked"):
         sizes = [given.shape[1] - DECODE_STEPS] + [1] * DECODE_STEPS

@@ -1,6 +1,10 @@
 """Seeded inputs: prose, code, tables and other languages, mixed at random."""
 
+import argparse
+import inspect
 import random
+from functools import cache
+from pydoc_data.topics import topics
 
 import torch
 import torch.nn.functional as F
@@ -33,6 +37,30 @@ PIECES = [
 
 def text(seed: int) -> str:
     return " ".join(random.Random(seed).sample(PIECES, 12))
+
+
+@cache
+def _documents() -> list[str]:
+    prose = [page for page in topics.values() if len(page) > 8000]
+    return prose + [inspect.getsource(module) for module in (argparse, inspect, random)]
+
+
+def passage(seed: int) -> str:
+    """Real prose, code or tables: 5,000 characters of Python's own manual or library."""
+    rng = random.Random(seed)
+    document = rng.choice(_documents())
+    start = rng.randrange(len(document) - 5000)
+    return document[start : start + 5000]
+
+
+def sound(seed: int) -> torch.Tensor:
+    """Three seconds at 16 kHz of a gliding tone with overtones, in bursts like syllables."""
+    generator = torch.Generator().manual_seed(seed)
+    knots = torch.rand(1, 2, 24, generator=generator)
+    pitch, loudness = F.interpolate(knots, 48_000, mode="linear")[0]
+    phase = (2 * torch.pi * (90 + 160 * pitch) / 16_000).cumsum(0)
+    voice = sum(torch.sin(n * phase) / n for n in range(1, 12))
+    return 0.2 * loudness**2 * voice + 0.003 * torch.randn(48_000, generator=generator)
 
 
 def image(seed: int, side: int = 112) -> torch.Tensor:

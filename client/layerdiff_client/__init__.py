@@ -1,16 +1,15 @@
-"""The REST client and the command line."""
+"""The REST client."""
 
 from typing import TYPE_CHECKING
 
 from layerdiff_client.errors import (
     AuthenticationError,
-    ConfigurationError,
     NotFoundError,
     RefusedError,
     ServerError,
     UnreachableError,
 )
-from layerdiff_core.errors import LayerdiffError
+from layerdiff_core.errors import ConfigurationError, LayerdiffError
 
 if TYPE_CHECKING:
     from layerdiff_client.client import Client

@@ -1,5 +1,5 @@
 import sys
 
-from layerdiff_client.cli import main
+from layerdiff_cli import main
 
 sys.exit(main())

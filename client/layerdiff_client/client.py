@@ -11,12 +11,14 @@ from pydantic import BaseModel, ValidationError
 
 from layerdiff_client.errors import RefusedError, ServerError
 from layerdiff_client.files import replacing
+from layerdiff_client.hiding import Chunks, hidden_archive, hidden_frames
 from layerdiff_client.rest import PAGE_SIZE, Rest, run_path
-from layerdiff_core import api, settings
-from layerdiff_core.codec import decode_frame
-from layerdiff_core.frame import Frame, RunInfo
-from layerdiff_core.report import CompareOptions, HealthFinding, Report, RunRef
-from layerdiff_core.thinning import thinned_archive
+from layerdiff_core.config import settings
+from layerdiff_core.format.codec import decode_frame
+from layerdiff_core.format.frame import Frame
+from layerdiff_core.format.thinning import thinned_archive
+from layerdiff_core.models import api
+from layerdiff_core.models.report import CompareOptions, HealthFinding, Report, RunRef
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _MANIFEST_BYTES = 1 << 16  # more than an exported run adds to its frames
@@ -124,6 +126,28 @@ class Client:
         options = CompareOptions(audit="bitwise" if bitwise else "copies")
         return self.compare(None, run, options=options, since=since, until=until, progress=progress)
 
+    def reports(self, run: str | None = None) -> list[api.ReportEntry]:
+        """Comparisons, isolations, audits and checks, newest first."""
+        return list(self.rest.items(api.Page[api.ReportEntry], "/reports", run=run))
+
+    def save_report(
+        self,
+        report: Report,
+        kind: api.ReportKind,
+        *,
+        options: CompareOptions | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> str:
+        """List a report that was made here, and return its page's address within the server.
+
+        Its candidate must be a stored run. If its baseline is one too, the page has a heatmap.
+        """
+        window = window_query(since, until)
+        whole = report.model_validate_json(report.model_dump_json())  # so that every field is sent
+        body = request_body(api.ReportToSave, kind=kind, report=whole, options=options, **window)
+        return self.rest.call(api.Link, "POST", "/reports", body).address
+
     def regressions(
         self,
         *,
@@ -198,10 +222,10 @@ class Client:
         """If `max_size` bytes forced thinning, return the tokens kept and the tokens in all."""
         chosen = None if max_size is None else self.run(run)
         if chosen is None or max_size is None or chosen.bytes + _MANIFEST_BYTES <= max_size:
-            self._download(f"{run_path(run)}/export", path)
+            self._download(f"{run_path(run)}/export", path, hidden_archive)
             return None
-        info = RunInfo.model_validate(dict(chosen) | {"started_at": chosen.started_at.timestamp()})
-        thinned = thinned_archive(info, lambda: self.frames(chosen.id), max_size)
+        info = chosen.info
+        thinned = thinned_archive(info, lambda: hidden_frames(self.frames(chosen.id)), max_size)
         with replacing(path) as file:
             file.write(thinned.data)
         return thinned.kept, thinned.total
@@ -222,19 +246,21 @@ class Client:
         for stream, seq in sorted({(entry.stream, entry.seq) for entry in entries}):
             yield decode_frame(self.rest.read("GET", f"{path}/{stream}/{seq}"))
 
-    def _download(self, route: str, path: str | os.PathLike[str]) -> None:
+    def _download(
+        self, route: str, path: str | os.PathLike[str], change: Callable[[Chunks], Chunks] = iter
+    ) -> None:
         with self.rest.stream("GET", route) as response, replacing(path) as file:
-            file.writelines(response.iter_bytes())
+            file.writelines(change(response.iter_bytes()))
 
 
 def window_query(since: datetime | None, until: datetime | None) -> dict[str, Any]:
-    """A time with no zone is local here, where the server would take it for UTC."""
+    """The query for a window. A time with no zone is local; the server would assume UTC."""
     times = {"since": since, "until": until}
     return {key: time.astimezone().isoformat() for key, time in times.items() if time}
 
 
 def request_body(model: type[_Model], **values: Any) -> _Model:
-    """Refuses what the server would refuse, with the same exception."""
+    """Build a request's body. A bad value raises the same exception as from the server."""
     try:
         return model(**values)
     except ValidationError as error:

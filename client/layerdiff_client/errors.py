@@ -3,10 +3,6 @@
 from layerdiff_core.errors import LayerdiffError
 
 
-class ConfigurationError(LayerdiffError):
-    """A setting or an installation that cannot work."""
-
-
 class UnreachableError(LayerdiffError):
     """No complete answer came from the server."""
 

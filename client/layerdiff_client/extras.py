@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from layerdiff_client.errors import ConfigurationError
+from layerdiff_core.errors import ConfigurationError
 
 _EXTRAS = {
     "server": (
@@ -21,6 +21,7 @@ _EXTRAS = {
     "postgres": ("psycopg",),
     "s3": ("boto3", "botocore"),
     "onnx": ("onnx", "onnxruntime"),
+    "gguf": ("gguf",),
     "demo": ("torch", "transformers"),
 }
 

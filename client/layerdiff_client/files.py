@@ -5,14 +5,15 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 from layerdiff_core.errors import LayerdiffError
+from layerdiff_core.private_files import make_folders, open_private
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """The file appears whole or not at all, and an older one survives a failure."""
+def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """The file is private. It appears whole or not at all, and an older one survives a failure."""
     target = Path(path)
     if target.is_dir():
         raise LayerdiffError(f"{target} is a folder. Name a file to write.")
@@ -21,10 +22,10 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             yield device
         return
     target = target.resolve()  # write through a symbolic link
-    target.parent.mkdir(parents=True, exist_ok=True)
+    make_folders(target.parent)
     partial = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        with partial.open("wb") as file:
+        with open_private(partial, "xb") as file:
             yield file
         partial.replace(target)
     finally:

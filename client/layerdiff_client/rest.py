@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -10,17 +11,18 @@ from urllib.parse import quote
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from layerdiff_client import connection
 from layerdiff_client.errors import (
     AuthenticationError,
-    ConfigurationError,
     NotFoundError,
     RefusedError,
     ServerError,
     UnreachableError,
 )
 from layerdiff_client.extras import explain_missing_extra
-from layerdiff_core.api import Page
+from layerdiff_client.hiding import hidden_body
+from layerdiff_core.config import connection
+from layerdiff_core.errors import ConfigurationError
+from layerdiff_core.models.api import Page, Problem
 
 PAGE_SIZE = 1000
 _ATTEMPTS = 5
@@ -52,9 +54,8 @@ class Rest:
             return
         self.server, self._headers = None, {}
         with explain_missing_extra("The local store", " Or set LAYERDIFF_SERVER to use a server."):
-            from layerdiff_server.local import local_client
-
-            self._http = local_client(directory=store)
+            # The server's package registers this, so that the client need not import the server.
+            self._http = entry_points(group="layerdiff.stores")["local"].load()(directory=store)
 
     def close(self) -> None:
         self._http.close()
@@ -94,6 +95,8 @@ class Rest:
         self, method: str, path: str, body: Any = None, /, **query: Any
     ) -> Iterator[httpx.Response]:
         """`body` is a model, bytes, or a function that gives the body's chunks for each attempt."""
+        if method == "POST" and path in ("/frames", "/import"):
+            body = hidden_body(path, body)
         query = {"project": self.project, **query}
         query = {key: value for key, value in query.items() if value is not None}
         try:
@@ -123,9 +126,8 @@ class Rest:
             )
             response = self._http.send(request, stream=True)
             pause = connection.retry_after(response.headers.get("Retry-After")) or 0.1 * 2**attempt
-            if response.status_code not in _PASSING or attempt == _ATTEMPTS:
-                return response
-            if pause > _LONGEST_PAUSE:
+            is_last = attempt == _ATTEMPTS or pause > _LONGEST_PAUSE
+            if response.status_code not in _PASSING or is_last:
                 return response
             response.close()
             time.sleep(pause)
@@ -133,13 +135,15 @@ class Rest:
     def _error(self, response: httpx.Response) -> ServerError:
         status = response.status_code
         reason = connection.detail(status, response.content, self._token)
+        if status == 401 and not self._token:
+            return AuthenticationError(f"{self.server} needs a token. Set LAYERDIFF_TOKEN.", status)
         if status in (401, 403):
-            fix = "Check LAYERDIFF_TOKEN." if self._token else "Set LAYERDIFF_TOKEN."
-            return AuthenticationError(
-                reason if "LAYERDIFF_TOKEN" in reason else f"{reason} {fix}", status
-            )
-        is_json = "json" in response.headers.get("Content-Type", "")
-        ours = is_json and not reason.startswith("Not Found")  # that is a route, not a run
+            return AuthenticationError(f"{reason} Check LAYERDIFF_TOKEN.", status)
+        try:
+            code = Problem.model_validate_json(response.content).code
+            ours = status != 404 or code == "not_found"  # any server may lack a route
+        except ValidationError:
+            ours = False
         if response.is_server_error or status in (408, 429):
             return ServerError(reason, status)
         if not ours and status != 413:

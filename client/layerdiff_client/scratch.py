@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from layerdiff_client.client import Client
-from layerdiff_client.errors import ConfigurationError, RefusedError
+from layerdiff_client.errors import RefusedError
 from layerdiff_client.rest import Rest
-from layerdiff_core import archive
+from layerdiff_core.errors import ConfigurationError
+from layerdiff_core.format import archive
 
 
 class Scratch(Client):

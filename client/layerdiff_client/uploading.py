@@ -8,18 +8,15 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from layerdiff_client.errors import (
-    AuthenticationError,
-    ConfigurationError,
-    RefusedError,
-    ServerError,
-)
+from layerdiff_client.errors import AuthenticationError, RefusedError, ServerError
 from layerdiff_client.rest import Rest, run_path
-from layerdiff_core import api, settings, spool
-from layerdiff_core.codec import decode_frame, encode_frame
-from layerdiff_core.errors import FrameError, NewerFormatError
-from layerdiff_core.frame import Frame, RunInfo, StreamInfo
-from layerdiff_core.stand_in import stand_in
+from layerdiff_core.config import settings
+from layerdiff_core.errors import ConfigurationError, FrameError, NewerFormatError
+from layerdiff_core.format import spool
+from layerdiff_core.format.codec import decode_frame, encode_frame
+from layerdiff_core.format.frame import Frame, RunInfo, StreamInfo
+from layerdiff_core.format.stand_in import stand_in
+from layerdiff_core.models import api
 
 _DATABASE = "layerdiff.db"
 _SHORTEST_ID = 8  # as `layerdiff runs` prints it
@@ -88,15 +85,7 @@ class Upload:
         run_id = path.parent.name
         with suppress(ServerError, ValidationError):  # the run is unknown, or has the real frame
             info = self._run_infos.get(run_id)
-            if info is None:
-                run = self._server.call(api.Run, "GET", run_path(run_id))
-                info = RunInfo(
-                    id=run.id,
-                    name=run.name,
-                    project=run.project,
-                    tags=tuple(run.tags),
-                    started_at=run.started_at.timestamp(),
-                )
+            info = info or self._server.call(api.Run, "GET", run_path(run_id)).info
             frame = stand_in(path, info, self._streams.get(_stream_id(path)))
             self._server.read("POST", "/frames", encode_frame(frame), project=None)
 

@@ -5,6 +5,10 @@ class LayerdiffError(Exception):
     """An error whose message names the value, the cause and the fix."""
 
 
+class ConfigurationError(LayerdiffError):
+    """A setting or an installation that cannot work."""
+
+
 class FrameError(LayerdiffError):
     """Bytes that are not a frame that this version can read."""
 

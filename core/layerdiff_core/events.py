@@ -4,8 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
-from layerdiff_core.isolation import ModuleResult, Proof, Recommendation
+from layerdiff_core.models.isolation import ModuleResult, Proof, Recommendation
+from layerdiff_core.models.verdict import Reason
 from layerdiff_core.records import ContextValue
+
+ADAPTER_KEY = "lora."  # with an adapter's name, the environment's key for its path
 
 
 class EventModel(BaseModel):
@@ -20,6 +23,9 @@ class Environment(EventModel):
     values: dict[str, ContextValue]
 
 
+BY_PARTS = "parts"  # in place of a fingerprint's hash, where the weight was never loaded whole
+
+
 class Fingerprint(EventModel):
     """A weight or buffer, summarized as one flat row."""
 
@@ -27,8 +33,19 @@ class Fingerprint(EventModel):
     shape: list[int]
     hash: str
     norm: float
-    buckets: list[float]
+    buckets: list[float]  # none for a GGUF file's quantized weight, whose norm is an estimate
     nonfinite: int = 0
+
+
+class InputRounding(EventModel):
+    """How a quantized kernel rounds its input before it multiplies."""
+
+    bits: int = Field(ge=2, le=16)
+    is_float: bool = False  # to a small float format, and not to evenly spaced levels
+    # What shares a scale: so many adjacent columns, a token's row, or the whole tensor.
+    group: Annotated[int, Field(gt=0)] | Literal["row", "tensor"] = "row"
+    # The model's format asks for it, so it is a change to be found unless both runs have it.
+    is_in_format: bool = False
 
 
 class ModelDescription(EventModel):
@@ -41,6 +58,7 @@ class ModelDescription(EventModel):
     modules: dict[str, str] = {}  # path to class, recorded or not
     weights: dict[str, Fingerprint] = {}  # by path, such as "model.norm.weight"
     attributes: dict[str, dict[str, ContextValue]] = {}  # modules' plain ones, by path
+    input_rounding: dict[str, InputRounding] = {}  # by path
     # A later description holds only this: the weights that changed, and the step that saw it.
     changed: dict[str, int] = {}
 
@@ -61,6 +79,7 @@ class Loss(EventModel):
     passes: int = 0
     tensors: int = 0  # summaries that could not be taken
     whole_tensors: int = 0  # summarized, but not kept whole
+    raised: int = 0  # passes that gave no output because they raised; `reason` is the class
 
 
 class Unseen(EventModel):
@@ -69,6 +88,7 @@ class Unseen(EventModel):
     kind: Literal["unseen"] = "unseen"
     reason: str
     fix: str = ""
+    blocks: bool = True  # a pass. False only where the model's output is still compared in full.
 
 
 class CheckOutcome(EventModel):
@@ -117,13 +137,16 @@ class Grafting(EventModel):
     kind: Literal["grafting"] = "grafting"
     baseline: str  # that run's id
     tokens: list[int]  # the names of the grafted tokens
-    sites: list[str]  # the grafted inputs and outputs; see `layerdiff_core.site_keys`
+    hashed: bool = False  # those names are keyed hashes; see `layerdiff_core.format.privacy`
+    sites: list[str]  # the grafted inputs and outputs; see `layerdiff_core.format.site_keys`
     modules: dict[str, ModuleResult] = {}
     output: dict[str, JsonValue] | None = None  # `OutputEffect`, of the candidate as it is
     proof: Proof | None = None
     recommendation: Recommendation | None = None
     notes: list[str] = []
-    doubt: str | None = None  # why finding no culprit would be no pass
+    is_whole: bool = False  # every token was grafted
+    reasons: list[Reason] = []  # against a pass, from the comparison without grafts
+    doubt: str | None = None  # one such reason, in runs that were stored without `reasons`
 
 
 class Goodbye(EventModel):

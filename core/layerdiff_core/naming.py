@@ -12,6 +12,11 @@ def seed_name(*conditions: str | int) -> int:
     return int.from_bytes(blake2b(text, digest_size=8).digest(), "little")
 
 
+def lora_conditions(adapter: str) -> tuple[str, ...]:
+    """For `seed_name`. Without an adapter there are none."""
+    return ("lora", adapter) if adapter else ()
+
+
 def chain_names(previous: int, ids: Iterable[int]) -> list[int]:
     """The name of each token of a causal sequence, continuing from a name or a seed."""
     names = []

@@ -4,8 +4,8 @@ import difflib
 import sys
 from collections.abc import Iterable
 
+from layerdiff_core.config.typed_text import printable
 from layerdiff_core.interrupts import ignoring
-from layerdiff_core.typed_text import printable
 
 _warned: set[str] = set()
 
@@ -17,10 +17,24 @@ def notify(message: str) -> None:
         sys.stderr.flush()
 
 
-def warn_once(key: str, message: str) -> None:
+def warn_once(key: str, message: str = "") -> None:
+    """Warn once for each key. With no message, the key is the message."""
     if key not in _warned:
         _warned.add(key)
-        notify(message)
+        notify(message or key)
+
+
+class warning_of_errors(ignoring):
+    """Turns an error of the agent into one warning, which begins with `what` went wrong."""
+
+    def __init__(self, key: str, what: str) -> None:
+        super().__init__(Exception)
+        self._key, self._what = key, what
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        if is_ours := super().__exit__(kind, error, trace):
+            warn_once(self._key, f"{self._what}: {error!r}.")
+        return is_ours
 
 
 def closest(word: str, choices: Iterable[str]) -> str | None:

@@ -89,7 +89,9 @@ class TokenFlag(IntFlag):
     THINNED = 4  # left out by the budget; its rows are stored only if they hold NaN or Inf
     BIDIRECTIONAL = 8  # its rows depend on later tokens too
     ANONYMOUS = 16  # no token id: named by its place in the sample or the step
-    HASHED = 32  # its names and its id are keyed hashes; see `layerdiff_core.privacy`
+    HASHED = 32  # its names and its id are keyed hashes; see `layerdiff_core.format.privacy`
+    GREEDY = 64  # its request is known to be decoded greedily
+    SAMPLED = 128  # its request is known to be decoded in another way, as by sampling or beams
 
 
 TOKEN = np.dtype(

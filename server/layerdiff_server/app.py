@@ -9,16 +9,26 @@ from fastapi_offline import FastAPIOffline
 
 from layerdiff_core import __version__
 from layerdiff_server import dashboard
-from layerdiff_server.api import admin, audits, comparisons, ingest, probes, projects, results, runs
+from layerdiff_server.api import (
+    admin,
+    audits,
+    comparisons,
+    ingest,
+    probes,
+    projects,
+    reports,
+    results,
+    runs,
+)
 from layerdiff_server.api.routing import PROBLEMS
+from layerdiff_server.api.web.addresses import Addresses
+from layerdiff_server.api.web.guards import Guards
+from layerdiff_server.api.web.login import Login
+from layerdiff_server.api.web.observe import Observe
+from layerdiff_server.api.web.problems import handle_errors
 from layerdiff_server.jobs.comparer import WAITING_REQUESTS
 from layerdiff_server.services import Services
-from layerdiff_server.store.tokens import Gate
-from layerdiff_server.web.addresses import Addresses
-from layerdiff_server.web.guards import Guards
-from layerdiff_server.web.login import Login
-from layerdiff_server.web.observe import Observe
-from layerdiff_server.web.problems import handle_errors
+from layerdiff_server.store.access.tokens import Gate
 
 
 def create_app(services: Services, admin_token: str, prefix: str = "") -> FastAPI:
@@ -36,7 +46,18 @@ def create_app(services: Services, admin_token: str, prefix: str = "") -> FastAP
     app.state.services = services
     app.state.gate = Gate(services.store, admin_token)
     app.state.ingest_budgets = ingest.IngestBudgets()
-    for part in (ingest, runs, results, comparisons, audits, projects, admin, probes, dashboard):
+    for part in (
+        ingest,
+        runs,
+        results,
+        comparisons,
+        reports,
+        audits,
+        projects,
+        admin,
+        probes,
+        dashboard,
+    ):
         app.include_router(part.router, responses=PROBLEMS)
     handle_errors(app)
     # The last one added sees a request first.

@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from layerdiff_core.frame import Frame
+from layerdiff_core.format.frame import Frame
 
 
 class Metrics:

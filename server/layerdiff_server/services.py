@@ -2,22 +2,26 @@
 
 import threading
 import time
+from functools import lru_cache
 
-from layerdiff_core.api import Retention
+from layerdiff_core.models.api import Retention
+from layerdiff_server.api.run_results.health import HealthWatch
 from layerdiff_server.jobs import announcer, scheduler
 from layerdiff_server.jobs.comparer import Comparer
 from layerdiff_server.jobs.intake import Intake
 from layerdiff_server.jobs.loop import Loop, log
 from layerdiff_server.jobs.runner import Runner
 from layerdiff_server.metrics import Metrics
-from layerdiff_server.results.health import Health
-from layerdiff_server.store import nonfinite, queue, retention
+from layerdiff_server.store.comparisons import queue
+from layerdiff_server.store.retention import retention
+from layerdiff_server.store.runs import nonfinite
 from layerdiff_server.store.store import Store
 
 _POLL_SECONDS = 0.25
 _HOUSEKEEPING_SECONDS = 60
 _DAY_SECONDS = 86_400
 _STOP_SECONDS = 5
+_HEALTH_WATCHES = 64
 
 
 class Services:
@@ -28,7 +32,7 @@ class Services:
         self.intake = Intake(store, self.metrics)
         self._runner = Runner(store, self.metrics)
         self.comparer = Comparer(store, self._runner, self._job_requested)
-        self.health = Health(store)
+        self.health = lru_cache(_HEALTH_WATCHES)(lambda run_pk, window: HealthWatch(store, window))
         self._started_at = time.monotonic()
         # Jobs that someone is watching have a thread to themselves.
         self._urgent = Loop("urgent", self._run_urgent_job, _POLL_SECONDS)

@@ -1,12 +1,15 @@
 """Healthy models that amplify rounding, and faults in the same places."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
+from benchmarks.accuracy.subjects import SUBJECTS
 from benchmarks.accuracy.texts import image
-from layerdiff_server.analysis.align import alignment
+from layerdiff_analysis.align import alignment
 from tests.support import tiny_models as tiny
 from tests.support.forked import compare
 
@@ -102,3 +105,26 @@ def test_a_similar_image_in_the_batch_is_not_taken_for_the_baselines(record):
     batch = torch.cat([own + 0.15 * image(1, 32), own])
     report = compare(record(lambda: model(own)), record(lambda: model(batch)))
     assert report.verdict in ("identical", "within_noise")
+
+
+@pytest.mark.slow
+def test_tokens_near_a_massive_activation_are_no_fault_and_hide_none(record):
+    """In a few of these 400 tokens, the product in an MLP amplifies rounding tenfold."""
+    name, text = SUBJECTS["llama"].checkpoint, Path(__file__).with_name("long_text.txt").read_text()
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(text.strip(), return_tensors="pt")
+    tokens = tokens.input_ids.roll(-194)[:, :400]
+    config = transformers.AutoConfig.from_pretrained(name, num_hidden_layers=3)
+    model, half = (
+        transformers.AutoModel.from_pretrained(name, config=config, dtype=dtype)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    baseline = record(lambda: model(tokens))
+    report = compare(baseline, record(lambda: half(tokens)))
+    assert report.verdict == "within_noise", report.summary
+    mlp = next(layer for layer in report.layers if layer.module == "layers.2.mlp")
+    assert mlp.worst_row_rel_l2 > 6 * mlp.median_row_rel_l2, "nothing was amplified"
+    half.layers[2].mlp.down_proj.register_forward_pre_hook(
+        lambda _, given: given[0] * (1 + 0.1 * torch.randn_like(given[0]))
+    )
+    (culprit,) = compare(baseline, record(lambda: half(tokens))).culprits
+    assert culprit.module.startswith("layers.2.mlp")

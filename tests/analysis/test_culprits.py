@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from layerdiff_core.report import CompareOptions
+from layerdiff_core.models.report import CompareOptions
 from tests.support import tiny_models as tiny
 from tests.support.forked import compare
 

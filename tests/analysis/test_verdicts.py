@@ -5,14 +5,14 @@ import json
 import pytest
 import torch
 
+from layerdiff_analysis.align import alignment
+from layerdiff_analysis.blame import evidence
+from layerdiff_analysis.comparison import Comparison
+from layerdiff_analysis.detail import Neighbour, neighbours, whole_pair
 from layerdiff_core.events import Goodbye, Loss
-from layerdiff_server.analysis.align import alignment
-from layerdiff_server.analysis.blame import evidence
-from layerdiff_server.analysis.comparison import Comparison
-from layerdiff_server.analysis.detail import Neighbour, neighbours, whole_pair
-from layerdiff_server.analysis.health.scan import health_findings
 from tests.support import tiny_models as tiny
 from tests.support.forked import compare
+from tests.support.health import health_findings
 from tests.support.synthetic import MemoryRun, synthetic_frames
 
 TOKENS = tiny.ids(16)
@@ -41,10 +41,13 @@ def test_counted_drops_reach_the_report():
     assert report.coverage.losses == ["The candidate lost 2 passes: the queue was full."]
 
 
-def test_a_killed_run_is_judged_on_what_arrived():
-    frames = list(synthetic_frames("killed"))[:2]
-    assert Goodbye() not in frames[-1].events
-    report = compare(MemoryRun(synthetic_frames("base")), MemoryRun(frames))
+def test_a_killed_run_passes_only_if_it_lacks_no_request():
+    baseline, frames = MemoryRun(synthetic_frames("base")), list(synthetic_frames("killed"))
+    frames[-1].events.remove(Goodbye())
+    assert compare(baseline, MemoryRun(frames)).verdict == "identical"
+    assert inconclusive(compare(baseline, MemoryRun(frames[:2])), "lacks 1 of the baseline's")
+    frames[1].events.append(Goodbye())
+    report = compare(baseline, MemoryRun(frames[:2]))
     assert (report.verdict, report.coverage.tokens_compared) == ("identical", 16)
 
 

@@ -7,8 +7,8 @@ from torch import nn
 
 from layerdiff.capture.stream import writer
 from layerdiff.capture.trace import tape
+from layerdiff_core.format.whole import whole_tensors
 from layerdiff_core.records import TokenFlag
-from layerdiff_core.whole import whole_tensors
 from tests.support.matching import ids, shared_tokens
 
 TEXT = ids(60)

@@ -9,11 +9,11 @@ from torch import nn
 from layerdiff import dumper
 from layerdiff.capture.state.context import laid_over
 from layerdiff.capture.stream import writer
-from layerdiff_core import settings
-from layerdiff_core.context_filter import ContextFilter
-from layerdiff_core.globs import RuleError
+from layerdiff_core.config import settings
+from layerdiff_core.config.context_filter import ContextFilter
+from layerdiff_core.config.globs import RuleError
+from layerdiff_core.format.whole import whole_tensors
 from layerdiff_core.naming import anonymous_names
-from layerdiff_core.whole import whole_tensors
 from tests.support.matching import ids
 from tests.support.recorded import reset_agent
 

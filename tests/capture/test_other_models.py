@@ -5,8 +5,8 @@ import torch
 import transformers as hf
 from torch import nn
 
+from layerdiff_core.format.whole import whole_tensors
 from layerdiff_core.records import TokenFlag
-from layerdiff_core.whole import whole_tensors
 from tests.support.matching import ids, shared_tokens
 
 TEXT, OTHER = ids(10), ids(10, seed=1)
@@ -28,7 +28,7 @@ def test_an_encoder_matches_whole_sequences_only(record, bert):
         bert(TEXT[:, :9])
         bert(TEXT, token_type_ids=torch.ones_like(TEXT))
 
-    assert not any(shared_tokens(baseline, record(others, bert)).values())
+    assert set(shared_tokens(baseline, record(others, bert)).values()) == {0}
 
 
 @pytest.mark.parametrize("new_tokens", [5, 10], ids=["shorter", "as long as the source"])
@@ -211,7 +211,7 @@ def test_an_image_conditions_the_text_through_its_decode_steps(record):
     candidate = record(lambda: model(TEXT[:, 9:], model(TEXT[:, :9], image=image)[1]), model)
     counts = shared_tokens(baseline, candidate)
     assert (counts["head"], counts["tower.1"]) == (10, 5)
-    assert baseline.passes[0].conditions.any()
+    assert baseline.passes[0].conditions.any() and len(candidate.passes) == 2
     assert all(
         (item.conditions == baseline.passes[0].conditions).all() for item in candidate.passes
     )

@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-from layerdiff_core import settings
+from layerdiff_core.config import settings
 from tests.support.recorded import Recorded
 
 MODEL = """
@@ -17,7 +17,7 @@ model = torch.nn.Sequential(torch.nn.Linear(40, 40), torch.nn.Tanh())
 def work(*_):
     model(torch.ones(2, 40))
 """
-PRINT_RUN = "from layerdiff.capture.state.launch import join; print(join())"
+PRINT_RUN = "from layerdiff.capture.state import launch as l; print(l.join(l.Settings()))"
 
 
 def launch(*arguments, **variables):
@@ -68,7 +68,7 @@ def test_a_launch_id_joins_processes_with_no_common_parent():
 def test_its_own_commands_never_attach(tmp_path):
     for name, expected in (("layerdiff", "False\n"), ("serve.py", "True\n")):
         (tmp_path / name).write_text(
-            "from layerdiff.capture.state.switches import switches as s; print(s.enabled())"
+            "from layerdiff.capture.state.run_state import default_run as r; print(r().enabled())"
         )
         assert (
             launch("-P" if sys.version_info >= (3, 11) else "-I", tmp_path / name).stdout

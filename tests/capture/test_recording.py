@@ -9,10 +9,11 @@ import pytest
 import torch
 from torch import nn
 
-from layerdiff import dumper, session
+from layerdiff import dumper
 from layerdiff.capture.model import models
 from layerdiff.capture.state import control
-from layerdiff_core.api import Control
+from layerdiff.recorder import session
+from layerdiff_core.models.api import Control
 from layerdiff_core.rows import summarize
 from tests.support.matching import ids
 
@@ -143,14 +144,16 @@ def test_calls_that_compute_nothing_make_no_run(record):
     assert record(work).frames == []
 
 
-def test_only_attached_models_are_recorded_until_detached(record):
+def test_only_attached_models_are_recorded_until_detached(record, monkeypatch):
+    monkeypatch.setattr(models, "callbacks", [])  # those of earlier tests would keep the wrapper
     inner = nn.Sequential(nn.Linear(4, 4))
-    outer, original = nn.Sequential(nn.Tanh(), inner), nn.Module._call_impl
+    outer = nn.Sequential(nn.Tanh(), inner)
 
     def work():
         outer(torch.ones(4))
+        assert nn.Module._call_impl.__module__ != nn.Module.__module__
         dumper.detach()
-        assert nn.Module._call_impl is original or models.callbacks
+        assert nn.Module._call_impl.__module__ == nn.Module.__module__
         outer(torch.ones(4))
 
     assert [call.cls for _, call in record(work, inner).calls()] == ["Sequential", "Linear"]

@@ -3,7 +3,7 @@ import torch
 
 import layerdiff
 from layerdiff import add_analysis_hook, analysis_results, set_analysis_hook, shadow
-from layerdiff.analysis_hooks import KEPT_RESULTS, analyze
+from layerdiff.tools.analysis_hooks import KEPT_RESULTS, analyze
 from tests.checks.tiny_models import IDS, build, decode
 
 

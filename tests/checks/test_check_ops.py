@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from layerdiff import check_ops, register_reference, shadow
 from tests.checks.tiny_models import build, decode, flagged
+from tests.support.tensors import assert_same_tensors
 from tests.zoo.faults import FAULTS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Warning only once for all operators")
@@ -97,7 +98,9 @@ def test_a_large_product_is_sampled():
         F.scaled_dot_product_attention(heads, heads[:, :2], heads[:, :2], enable_gqa=True)
     with overridden(mm=short_product), check_ops(max_elements=2000) as check:
         left @ right
-    assert healthy.passed and len(healthy.results) == 5 and not healthy.skipped
+    # Older torch has no fused kernel for grouped heads on a CPU, and runs four operators for it.
+    is_fused = any("attention" in result.op for result in healthy.results)
+    assert healthy.passed and len(healthy.results) == (5 if is_fused else 8) and not healthy.skipped
     assert failed_ops(check) == {("aten.mm.default", "failed")}
 
 
@@ -109,7 +112,7 @@ def test_in_place_out_and_random_operators_run_once():
 
     with check_ops() as check:
         got = work()
-    assert all(map(torch.equal, got, work()))
+    assert_same_tensors(got, work())
     assert {r.op for r in check.results if r.passed} == {"aten.mul_.Tensor", "aten.add.out"}
     assert sum(r.calls for r in check.skipped if r.message == "it is random") == 3
 

@@ -3,10 +3,12 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from layerdiff.capture.model import models
-from layerdiff.checks import environment
+from layerdiff.tools.checks import environment
 from layerdiff_client import Client
-from layerdiff_core import settings
+from layerdiff_core.config import settings
 from tests.support.recorded import Recorded
 from tests.support.servers import wait_for
 
@@ -31,6 +33,7 @@ def failed_calls(store):
     return counts
 
 
+@pytest.mark.slow
 def test_variables_alone_check_a_worker_that_is_then_killed():
     variables = {
         "LAYERDIFF_RUN": "suspect",

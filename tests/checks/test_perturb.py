@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from layerdiff import perturb
-from layerdiff.checks.perturb_check import MODES
-from layerdiff.checks.perturbations import add_noise, bit_noise
+from layerdiff.tools.checks.perturb_check import MODES
+from layerdiff.tools.checks.perturbations import add_noise, bit_noise
 from tests.checks.tiny_models import IDS, build, decode, flagged
 
 X = torch.randn(8, 512, generator=torch.Generator().manual_seed(0))
@@ -47,7 +47,7 @@ def run(function, x, **options):
     model = nn.Sequential(Kernel(function), nn.Identity())
     with perturb(model, **options) as check:
         output = model(x)
-    assert all(result.status != "error" for result in check.results), str(check)
+    assert check.results and "error" not in [result.status for result in check.results], str(check)
     return check, output
 
 

@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from layerdiff import compare_tensors, shadow
+from layerdiff.capture.hooks import observers
 from tests.checks.tiny_models import IDS, build, decode, exercise, flagged
+from tests.support.tensors import assert_same_tensors
 from tests.zoo.faults import FAULTS
 
 IN_CODE = [
@@ -123,7 +125,8 @@ def test_training_is_unchanged():
     expected = train(copy.deepcopy(model))
     with shadow(model) as check:
         got = train(model)
-    assert check.passed and len(check.results) == 5 and all(map(torch.equal, got, expected))
+    assert check.passed and len(check.results) == 5
+    assert_same_tensors(got, expected)
 
 
 def test_a_write_to_outside_state_is_refused():
@@ -157,7 +160,7 @@ def test_an_error_in_the_check_is_no_pass_and_one_in_the_model_gets_through():
             model(torch.ones(1, 5))
     (result,) = check.results
     assert (result.status, result.passed, result.calls) == ("error", False, 1)
-    assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+    assert not any(observers.ATTRIBUTE in vars(module) for module in model.modules())
 
 
 def test_steps_choose_passes():
@@ -187,4 +190,4 @@ def test_a_host_that_clears_its_hooks_goes_on():
     with shadow(model) as check:
         model._forward_hooks.clear()
         assert torch.equal(model(x), model.forward(x))
-    assert not check.passed and "hooks were removed" in check.skipped[0].message
+    assert check.passed and not check.skipped

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from layerdiff_client.cli import main
+from layerdiff_cli import main
 from tests.support.notices import fresh_warnings  # noqa: F401
 from tests.support.servers import Server
 

@@ -1,7 +1,8 @@
 """Synthetic runs, put where an agent would put them."""
 
-from layerdiff_core import settings, spool
-from layerdiff_core.codec import encode_frame
+from layerdiff_core.config import settings
+from layerdiff_core.format import spool
+from layerdiff_core.format.codec import encode_frame
 from tests.support.synthetic import synthetic_frames
 
 

@@ -11,7 +11,7 @@ from layerdiff_client import (
     ServerError,
     UnreachableError,
 )
-from layerdiff_client.connection import Address, retry_after
+from layerdiff_core.config.connection import Address, retry_after
 from tests.support.mock_server import ClosedPort
 from tests.support.synthetic import synthetic_frames
 

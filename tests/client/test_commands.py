@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from layerdiff_client import cli
-from layerdiff_core import settings
+import layerdiff_cli as cli
+from layerdiff_core.config import settings
 from layerdiff_core.events import CheckOutcome
 from tests.client.recorded import spool_run
 from tests.support.mock_server import ClosedPort
@@ -118,7 +118,7 @@ def test_a_misspelt_command_gets_the_closest(layerdiff):
 
 def test_commands_load_no_heavy_library(project):
     result = python(
-        "import sys; from layerdiff_client.cli import main\n"
+        "import sys; from layerdiff_cli import main\n"
         "main(['runs']); main(['compare', 'a', 'b']); main(['upload'])\n"
         "print({'torch', 'plotly', 'fastapi', 'sqlalchemy'} & set(sys.modules))"
     )
@@ -129,7 +129,7 @@ def test_commands_load_no_heavy_library(project):
 def test_without_the_server_extra_the_fix_is_named(verb):
     result = python(
         "import sys; sys.modules.update(fastapi=None, uvicorn=None, sqlalchemy=None)\n"
-        f"from layerdiff_client.cli import main; sys.exit(main([{verb!r}]))"
+        f"from layerdiff_cli import main; sys.exit(main([{verb!r}]))"
     )
     assert result.returncode == 2 and "[server]" in result.stderr
     assert "Traceback" not in result.stderr

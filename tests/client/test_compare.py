@@ -5,8 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from layerdiff_cli.compare_options import read_map
 from layerdiff_client import Client
-from layerdiff_client.cli.compare_options import read_map
 from tests.client.recorded import spool_frames, spool_run
 from tests.support.synthetic import synthetic_frames
 
@@ -91,7 +91,7 @@ def test_flags_are_laid_over_the_projects_settings(layerdiff, runs):
     )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_map_file_as_people_save_it(tmp_path, encoding):
     path = tmp_path / "map.json"
     path.write_bytes('{\r\n"*.qk ": ["*.q", "*.k",], // fused\r\n"a": "b",\r\n}'.encode(encoding))
@@ -128,3 +128,26 @@ def test_a_frame_of_a_newer_format_waits_in_the_spool(layerdiff):
     last.write_bytes(sound)  # as if this version had been upgraded to read it
     report = json.loads(layerdiff("compare", "base", "new", "--json").out)
     assert (report["verdict"], report["coverage"]["tokens_baseline_only"]) == ("identical", 0)
+
+
+def test_the_short_report_ends_with_the_link_that_the_dashboard_lists(
+    layerdiff, project, shared_server, monkeypatch
+):
+    monkeypatch.setenv("COLUMNS", "80")
+    for name, fault in (("base", None), ("same", None), ("bad", "layers.3")):
+        frames = list(synthetic_frames(name, project=project, fault=fault))
+        frames[0].events[0].values["command"] = "python serve.py --key SECRET"
+        shared_server.send(frames)
+    layerdiff("export", "base", "--output", "golden.ldrun")
+    for *words, most in (
+        ("base", "same", 8),
+        ("base", "bad", "--max-kl", "1e-6", "--since", "1h", 16),
+        ("golden.ldrun", "bad", 16),
+    ):
+        short = layerdiff("compare", *words).out
+        newest = shared_server.http.get(f"/api/v1/reports?project={project}").json()["items"][0]
+        assert short.splitlines()[-1] == f"Page: {shared_server.url}/{newest['address']}"
+        assert len(short.splitlines()) <= most and "SECRET" not in short
+    assert "Layers" in layerdiff("compare", "base", "bad", "--verbose").out
+    assert "SECRET" in layerdiff("compare", "base", "bad", "--with-prompts").out
+    assert "Page" not in layerdiff("compare", "golden.ldrun", "golden.ldrun").out

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from layerdiff_client import Client
-from layerdiff_core import settings, spool
-from layerdiff_core.codec import decode_frame
+from layerdiff_core.config import settings
+from layerdiff_core.format import spool
+from layerdiff_core.format.codec import decode_frame
 from tests.client.recorded import spool_run
 from tests.support.mock_server import ClosedPort, MockServer
 

@@ -21,9 +21,27 @@ def test_a_store_with_the_first_schema_opens(tmp_path):
         (item,) = api.stranger(STORED_TOKEN).get("/api/v1/regressions").json()["items"]
         assert (item["run"], item["tags"]) == ("bad", ["nightly"])
         assert [culprit["module"] for culprit in item["culprits"]] == ["layers.1"]
-        assert api.ok("GET", "compare", baseline="bad", candidate="bad")["verdict"] == "identical"
+        layers = api.ok("GET", "compare", baseline="bad", candidate="bad")["layers"]
+        assert {layer["identical"] for layer in layers} == {True}
         for part in ("checks", "metrics", "gradients", "tensors"):
             assert api.ok("GET", f"runs/rich/{part}", project="other")["items"]
+
+
+def test_a_store_of_schema_5_opens_and_its_reports_get_reasons(tmp_path):
+    """It has the runs of spool-1, a gate, a read token, and reports with no reasons."""
+    database = gzip.decompress((STORED / "schema-0005.db.gz").read_bytes())
+    (tmp_path / "layerdiff.db").write_bytes(database)
+    with Api(Services(Store.open(tmp_path))) as api:
+        reader = api.stranger("ld_peSjv0iE09EIanmoY0AvpluyJuVtskIrpXmAfFkUDos")
+        assert reader.get("/api/v1/reports").json()["items"]
+        assert len(reader.get("/api/v1/runs").json()["items"]) == 2
+        assert api.ok("GET", "settings")["options"]["gates"]["max_kl"] == 0.5
+        api.catch_up()
+        report = reader.get("/api/v1/compare?candidate=bfloat16").json()
+        assert [each["module"] for each in report["culprits"]] == ["model.layers.0.mlp.up_proj"]
+        assert "culprit" in [reason["code"] for reason in report["reasons"]]
+        assert reader.get("/api/v1/runs/bfloat16/export").status_code == 403
+        assert api.ok("GET", "runs/bfloat16/audit")["reasons"]
 
 
 def test_an_exported_run_of_the_first_format_imports(api):

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from layerdiff_core import formulas
+from layerdiff_core.format.sketch import moved, squared_norm
 from layerdiff_core.naming import anonymous_names, bidirectional_names, chain_names, seed_name
+from layerdiff_core.numerics import formulas
 from layerdiff_core.rows import summarize
-from layerdiff_core.sketch import moved, squared_norm
 
 
 def estimated_over_true(errors, bands=True):

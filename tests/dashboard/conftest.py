@@ -1,9 +1,11 @@
+import uuid
+
 import numpy as np
 import pytest
 
 from tests.support.block_runs import add_error, block_frames, set_element, with_results
 from tests.support.browser import LAPTOP, open_browser, watch
-from tests.support.servers import Server
+from tests.support.servers import Server, wait_for
 
 
 @pytest.fixture(scope="package")
@@ -41,3 +43,18 @@ def page(context, site):
     yield page
     page.close()
     assert page.faults == []
+
+
+@pytest.fixture
+def project(site):
+    """Sends runs to a project of its own, and waits for their verdicts."""
+    name = uuid.uuid4().hex
+
+    def send(run, faults=None, baseline=False, **how):
+        site.send(block_frames(run, faults, project=name, **how))
+        if baseline:
+            site.http.put(f"/api/v1/baseline?project={name}", json={"run": run})
+        wait_for(lambda: not site.http.get(f"/api/v1/regressions?project={name}").json()["pending"])
+
+    send.name = name
+    return send

@@ -4,34 +4,18 @@ import base64
 import shutil
 import socket
 import subprocess
-import uuid
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from layerdiff_server.analysis.tile import CellState
+from layerdiff_analysis.tile import CellState
 from tests.support.block_runs import add_error, block_frames, set_element
 from tests.support.heatmaps import drawn, row_names
 from tests.support.requirements import missing
 from tests.support.servers import Server, free_port, wait_for
 
 PAIR = "baseline=base&candidate=broken"
-
-
-@pytest.fixture
-def project(site):
-    """Sends runs to a project of its own, and waits for their verdicts."""
-    name = uuid.uuid4().hex
-
-    def send(run, faults=None, baseline=False):
-        site.send(block_frames(run, faults, project=name))
-        if baseline:
-            site.http.put(f"/api/v1/baseline?project={name}", json={"run": run})
-        wait_for(lambda: not site.http.get(f"/api/v1/regressions?project={name}").json()["pending"])
-
-    send.name = name
-    return send
 
 
 def test_the_banner_names_the_maker_of_nan_and_no_mask(page, site, project):
@@ -69,6 +53,7 @@ def test_a_parents_output_is_not_shown_as_an_input(page):
     expect(row.locator("td.numeric")).to_have_text(["–"] * 3)
 
 
+@pytest.mark.slow
 def test_history_follows_faults_fixes_and_the_baseline(page, project):
     def story():
         page.goto(f"history?project={project.name}")
@@ -99,6 +84,7 @@ def test_a_run_with_nan_is_marked(page, path):
     ).to_be_visible()
 
 
+@pytest.mark.slow
 def test_elements_follow_the_filters(page):
     page.goto(f"module?{PAIR}&module=blocks.5.mlp&phase=decode")
     worst = page.locator("section.card", has_text="Worst elements").locator(
@@ -109,6 +95,7 @@ def test_elements_follow_the_filters(page):
     assert min(positions) >= 10
 
 
+@pytest.mark.slow
 def test_links_and_the_export_keep_the_view(page, tmp_path):
     page.goto(f"compare?{PAIR}")
     drawn(page)
@@ -136,6 +123,7 @@ def test_links_and_the_export_keep_the_view(page, tmp_path):
     page.faults[:] = [fault for fault in page.faults if "file://" not in fault]
 
 
+@pytest.mark.slow
 def test_a_run_recorded_again_takes_over_the_links(page, site, project):
     project("base", baseline=True)
     project("again")
@@ -146,6 +134,7 @@ def test_a_run_recorded_again_takes_over_the_links(page, site, project):
     wait_for(lambda: newest in page.get_by_role("link", name="Swap").get_attribute("href"))
 
 
+@pytest.mark.slow
 def test_an_open_menu_stays_and_the_heatmap_recovers(page, project):
     project("one")
     page.goto(f"./?project={project.name}")

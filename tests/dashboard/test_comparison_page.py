@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from layerdiff_server.analysis.tile import CellState
+from layerdiff_analysis.tile import CellState
 from tests.support.block_runs import add_error, block_frames
 from tests.support.browser import LAPTOP, watch
 from tests.support.heatmaps import cell_centre, drawn, row_names, trace
@@ -21,7 +21,8 @@ def test_a_link_with_a_token_signs_in_and_shows_where_the_error_starts(context, 
         address = f"{site.url.rstrip('/')}/{BROKEN}"
         response = page.goto(f"{address}&token={site.token}")
         assert page.url == address
-        assert "script-src 'self';" in response.headers["content-security-policy"]
+        policy = response.headers["content-security-policy"]
+        assert re.search(r"script-src 'self' 'sha256-[^']+';", policy)  # the import map
         assert CULPRIT in page.locator("#culprits").inner_text()
         expect(page.locator("#verdict")).to_contain_text("Regression")
 
@@ -93,7 +94,7 @@ def test_hover_zoom_and_click_through_to_the_elements(page):
     page.goto(BROKEN)
     page.mouse.move(*cell_centre(page, CULPRIT, 7))
     expect(page.locator(".tooltip")).to_contain_text("w7position 7 · step 0 · prefill")
-    expect(page.locator(".tooltip")).to_contain_text(re.compile(r"Relative L2 error≈ 0\.\d+"))
+    expect(page.locator(".tooltip")).to_contain_text(re.compile(r"Relative L2 error≈ \d+%"))
 
     start, end = cell_centre(page, CULPRIT, 5), cell_centre(page, CULPRIT, 9)
     page.mouse.move(*start)
@@ -150,7 +151,7 @@ def test_the_export_works_with_no_server(page, context, tmp_path):
     served = row_names(page), trace(page)
     page.get_by_text("Export").click()
     with page.expect_download() as download:
-        page.get_by_text("as one HTML file").click()
+        page.get_by_text("with prompts and command lines").click()
     download.value.save_as(tmp_path / "saved.html")
 
     with context.browser.new_context(viewport=LAPTOP, offline=True) as offline:

@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from layerdiff_core import formulas
-from layerdiff_server.analysis.tile import COLUMN, CellState
+from layerdiff_analysis.tile import COLUMN, CellState
+from layerdiff_core.numerics import formulas
 from layerdiff_server.dashboard.grid.binning import bin_edges
 from layerdiff_server.dashboard.grid.cells import worst_cell, worst_tokens
 from layerdiff_server.dashboard.grid.elements import inspect_elements

@@ -32,8 +32,9 @@ def test_a_page_loads_only_its_own_files_which_browsers_may_keep(site):
 def test_every_script_is_used_and_none_writes_markup():
     scripts = {path for path in assets.files() if path.endswith(".js")} - {assets.PLOTLY}
     entries = [path for path in scripts if path.endswith(("/page.js", "/exported.js"))]
-    used = {path for entry in entries for path in assets.module_closure(entry)}
-    assert scripts - used == {"first-paint.js"}
+    used = {each for path in scripts for each in re.findall(r' from "(.+)";', assets.text(path))}
+    assert used <= set(assets.modules())
+    assert scripts - used - set(entries) == {"first-paint.js"}
     writes_markup = re.compile(r"innerHTML|outerHTML|insertAdjacentHTML|document\.write")
     assert [path for path in scripts if writes_markup.search(assets.text(path))] == []
 

@@ -1,9 +1,11 @@
 """The list of runs, one run alone, and history, in a real browser."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
-from layerdiff_server.analysis.tile import CellState
+from layerdiff_analysis.tile import CellState
 from tests.support.block_runs import add_error, block_frames
 from tests.support.heatmaps import cell_centre, row_names, trace
 
@@ -105,6 +107,6 @@ def test_history_names_the_run_that_broke_it(page):
         "The latest regression starts with nan, after broken. At fault: blocks.8.attention"
     )
     expect(page.locator("g.xtick")).to_have_text(["base", "same", "broken", "nan"])
-    expect(row(page, "broken")).to_contain_text("≈ 0.")
+    expect(row(page, "broken")).to_contain_text(re.compile(r"≈ \d\d%"))
     page.get_by_label("Module").select_option("blocks.4.mlp")
     expect(row(page, "broken")).to_contain_text("identical")

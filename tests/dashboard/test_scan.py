@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from layerdiff_analysis.tile import CellState
 from layerdiff_core.records import Call, Layout, Pass, Segment, TensorSpec, TokenFlag
 from layerdiff_core.rows import summarize, summarize_logits
-from layerdiff_server.analysis.tile import CellState
 from layerdiff_server.dashboard import scan as scanning
 from layerdiff_server.dashboard.grid.activations import PLANES
 from layerdiff_server.dashboard.grid.cells import module_planes

@@ -63,7 +63,8 @@ def test_comparison(page):
 
 def test_export(context, site, tmp_path):
     path = tmp_path / "saved.html"
-    path.write_bytes(site.http.get("/api/v1/export/comparison.html", params=PAIR).content)
+    query = PAIR | {"with_prompts": True}
+    path.write_bytes(site.http.get("/api/v1/export/comparison.html", params=query).content)
     with context.new_page() as page:
         faults = watch(page, path.as_uri())
         page.goto(path.as_uri())

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from layerdiff import dumper
-from layerdiff_core.codec import decode_frame
+from layerdiff_core.format.codec import decode_frame
 from tests.support.forked import SpooledRun
 
 

@@ -45,12 +45,12 @@ def test_a_clean_file(load, capsys):
     "typed",
     [
         TEXT.encode("utf-8-sig"),
-        TEXT.encode("utf-16"),
+        TEXT.replace("\n", " # a note\n").replace("true", "TRUE"),
         TEXT.replace("\n", "\r\n"),
         TEXT.replace("\n", " // a note, with 'quotes\n"),
         TEXT.replace('"4-6"', '" 4 – 6 ",').replace("\n}", ",\n}"),
         TEXT.replace('"task"', '" Task"').replace('"mix"', '"MIX "').replace("_path", "-Path"),
-        TEXT.replace('"mix"', "“mix”").replace("true", '"Yes"').replace("  ", "\xa0"),
+        TEXT.replace('"mix"', "'mix'").replace("true", '"Yes"').replace("  ", "\xa0"),
         repr(CLEAN),
         CLEAN | {"step": "0, 4-6,", "rank": None, "_comment": "ours"},
         CLEAN | {"tensor": {"list": "mlp, Attention,", "data_mode": "Forward"}},
@@ -101,6 +101,8 @@ def test_an_unknown_key_warns(load, capsys, content, advice):
         ('{"level": "L0",\n"Level": "L1"}', "twice"),
         ('{\n/* a\nnote */\n"level" "L0"}', "line 4"),
         (b'{"dump_path": "caf\xe9"}', "UTF-8"),
+        (TEXT.encode("utf-16"), "Save it as UTF-8"),
+        ('{\n"level": “mix”}', "line 2"),
         ("[]", "not a JSON object"),
     ],
 )

@@ -12,11 +12,12 @@ from torch.utils.data import DataLoader
 
 from layerdiff import PrecisionDebugger
 from layerdiff.debugger import module_dump, module_dump_end
-from layerdiff_core.codec import decode_frame
 from layerdiff_core.errors import LayerdiffError
-from layerdiff_core.whole import whole_tensors
+from layerdiff_core.format.codec import decode_frame
+from layerdiff_core.format.whole import whole_tensors
 from tests.support import tiny_models
 from tests.support.forked import compare
+from tests.support.tensors import assert_same_tensors
 from tests.support.torch_settings import setting
 
 IDS = tiny_models.ids(12)
@@ -129,7 +130,7 @@ def test_results_and_gradients_are_bit_identical(record, level):
         debugger.start(model)
         recorded = results()
         debugger.close()
-        assert all(map(torch.equal, plain, recorded))
+        assert_same_tensors(plain, recorded)
         assert not torch._C._len_torch_function_stack()
         assert not nn.modules.module._global_forward_hooks
         results()
@@ -458,3 +459,13 @@ def test_misuse_names_the_fix(record):
             PrecisionDebugger.start(token_range=[3, 1])
 
     assert record(work) is None
+
+
+def test_a_list_gives_no_warning_of_rules_that_nobody_wrote(record, config, capfd):
+    def work():
+        model, inputs = blocks()
+        PrecisionDebugger(config(list=["fc"])).start(model)
+        model(inputs)
+
+    assert record(work).names("module") == ["0.fc", "1.fc"]
+    assert "matches no module" not in capfd.readouterr().err

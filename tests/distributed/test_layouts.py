@@ -4,8 +4,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import expect
 
 from tests.engines.serving import client_of, compare, run_to_end
+from tests.support.browser import signed_in_page
+from tests.support.heatmaps import cell_centre, coloured_columns, row_names, trace
+from tests.support.servers import Server
 
 pytestmark = pytest.mark.slow
 
@@ -66,3 +70,23 @@ def test_each_rank_records_its_own_segments(store):
         assert widths["layers.0.attention.qkv_proj"] == [64, 32, 32]
         assert widths["layers.0.mlp.gate_up_proj"] == [160, 160]
         assert widths["layers.0.attention.o_proj"] == [128]  # also 64 + 32 + 32
+
+
+def test_the_pages_show_two_ranks(store):
+    with Server(store) as server, signed_in_page(server) as page:
+        page.goto("compare?baseline=unsharded&candidate=wrong_shard")
+        expect(page.locator("#culprits .badge", has_text="rank 1")).to_be_visible()
+        assert "layers.2.mlp.up_proj" in row_names(page)
+        assert len(trace(page)[0]) == TOKENS  # a token's shards are one column
+
+        page.goto("run?run=pipeline_fault&fold=none")
+        assert len(trace(page)[0]) == 2 * TOKENS  # a column for each stage
+        page.get_by_label("Rank").select_option("1")
+        expect(page.get_by_label("Rank")).to_have_value("1")
+        assert len(coloured_columns(page)) == TOKENS
+        recorded = {
+            name for name, line in zip(row_names(page), trace(page), strict=True) if any(line)
+        }
+        assert "layers.3.mlp" in recorded and "layers.0.mlp" not in recorded
+        page.mouse.move(*cell_centre(page, "layers.3.mlp", 2))
+        expect(page.locator(".tooltip")).to_contain_text("rank 1")

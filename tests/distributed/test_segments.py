@@ -43,9 +43,9 @@ def test_key_heads_repeated_across_ranks_do_not_keep_the_ratio():
 
 def test_a_gated_projection_is_halved_and_plain_ones_are_left_whole():
     assert block("MLP", {"w_in": (64, 96), "w_out": (48, 64)})["w_in"] == (48, 48)
-    assert not any(block("MLP", {"fc1": (64, 96), "fc2": (96, 64)}).values())
+    assert block("MLP", {"fc1": (64, 96), "fc2": (96, 64)}) == {"fc1": None, "fc2": None}
     separate = {"q": (64, 64), "k": (64, 16), "v": (64, 16), "o": (64, 64)}
-    assert not any(block("Attention", separate, q_size=32, kv_size=16).values())
+    assert block("Attention", separate, q_size=32, kv_size=16) == dict.fromkeys(separate)
 
 
 @pytest.mark.parametrize(("copies", "offsets"), [(1, [96, 152, 184]), (2, [96, 136, 152])])

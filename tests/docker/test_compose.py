@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from layerdiff_client import cli
+import layerdiff_cli as cli
 from tests.support.requirements import missing
 
 REPOSITORY = Path(__file__).parents[2]

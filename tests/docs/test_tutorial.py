@@ -22,5 +22,7 @@ def test_the_tutorial_ends_at_the_faulty_line(tmp_path):
     assert recorded.returncode == 0, recorded.stderr
     assert (compared.returncode, isolated.returncode) == (1, 1), isolated.stderr
     first, second = (" ".join(each.stdout.split()) for each in (compared, isolated))
-    assert "model.layers.0.self_attn adds error" in first and "not be judged" in first, first
+    assert "starting at model.layers.0.self_attn" in first and "not be judged" in first, first
+    named = re.findall(r"^\s*(model\.\S+)$", compared.stdout, re.MULTILINE)
+    assert named and all(module.endswith(".self_attn") for module in named), compared.stdout
     assert "every self_attn adds error: 30 modules" in second and "RoPE" in second, second

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from layerdiff_client.cli import main
+from layerdiff_cli import main
 from tests.support.servers import Server, wait_for
 
 ZOO = Path(__file__).parents[1] / "zoo"

@@ -1,8 +1,10 @@
+import functools
 import sys
 
 import pytest
 
-from tests.engines.serving import HERE, MODEL, passes_of, run_to_end
+from tests.engines.serving import HERE, VENVS, passes_of, run_to_end
+from tests.support.requirements import missing
 
 
 @pytest.fixture(scope="session")
@@ -20,23 +22,21 @@ def zoo_ids(store):
 
 
 @pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory):
-    """A random two-layer Llama with the zoo's tokenizer."""
-    import torch
-    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+def tiny(tmp_path_factory):
+    """Gives the folder of a random checkpoint of a family in `tiny.py`."""
+    from tests.engines.tiny import save_tiny
 
-    folder = tmp_path_factory.mktemp("tiny")
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    config = LlamaConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=256,
-        intermediate_size=384,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        initializer_range=0.08,
-    )
-    torch.manual_seed(0)
-    LlamaForCausalLM(config).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
+    return functools.cache(lambda family: save_tiny(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tiny):
+    return tiny("llama")
+
+
+@pytest.fixture(scope="session", params=VENVS or [None], ids=lambda venv: getattr(venv, "name", ""))
+def venv(request):
+    """Each environment in VLLM_VENVS."""
+    if request.param is None:
+        missing("vLLM", "Run tests/engines/install-vllm VENV, and set VLLM_VENVS=VENV.")
+    return request.param

@@ -1,10 +1,17 @@
-"""Naming the rows of packed batches, and watching an engine without harming it."""
+"""Naming the rows of packed batches."""
 
-import pytest
+from types import SimpleNamespace
+
 import torch
 
-from layerdiff.engines import watching
-from layerdiff.engines.packed import Histories, History, PackedFeed, Span, feed_without_requests
+from layerdiff.capture.state.weak import ByIdentity
+from layerdiff.engines.packed import (
+    History,
+    PackedFeed,
+    Span,
+    feed_without_requests,
+    note_sampling,
+)
 from layerdiff_core.naming import chain_names, seed_name
 from layerdiff_core.records import TokenFlag
 
@@ -63,7 +70,7 @@ def test_a_history_ends_with_its_request():
     class Request:
         pass
 
-    histories, begun = Histories(), []
+    histories, begun = ByIdentity(), []
     for _ in range(20):  # Python gives a new object the address of the one just freed
         request = Request()
         begun.append(histories.of(request, lambda _: History("a", ())))
@@ -72,24 +79,8 @@ def test_a_history_ends_with_its_request():
     assert len(set(begun)) == 20
 
 
-@pytest.mark.parametrize("fails", ["before", "after", "signature"])
-def test_a_watcher_that_fails_costs_one_warning_and_nothing_else(fails, monkeypatch):
-    class Runner:
-        def step(self, value):
-            return 1 / value
-
-    def watcher(runner, value):
-        assert fails != "before"
-        yield
-        assert fails != "after"
-
-    said = []
-    monkeypatch.setattr(watching, "report_unseen", lambda *parts: said.append(" ".join(parts)))
-    engine = watching.Engine("Demo", "numpy", "1.0", "less is compared")
-    engine.watch_class(Runner, step=(lambda: None) if fails == "signature" else watcher)
-    assert Runner().step(4) == 0.25
-    with pytest.raises(ZeroDivisionError):
-        Runner().step(0)
-    [line] = said
-    assert "so less is compared. Use Demo 1.0" in line
-    assert not engine.understood
+def test_each_request_says_how_it_is_decoded():
+    for temperature, flag in ((0, TokenFlag.GREEDY), (0.7, TokenFlag.SAMPLED)):
+        history = History("request", [5, 6])
+        history.decoding = note_sampling(SimpleNamespace(temperature=temperature))
+        assert history.feed([5, 6], 0, 0)["flags"].tolist() == [flag, flag]

@@ -5,7 +5,16 @@ from types import SimpleNamespace
 import numpy as np
 
 from layerdiff.engines.packed import History
-from layerdiff_core.replay_plan import CONDITIONED, NO_PREFIX, chunks_of, plan_replay
+from layerdiff.tools.replay.plan import (
+    CONDITIONED,
+    NO_PREFIX,
+    Script,
+    Sequence,
+    chunks_of,
+    plan_replay,
+    whole_sequences,
+)
+from layerdiff_core.naming import chain_names, seed_name
 
 
 def step(stream, *fed):
@@ -41,3 +50,13 @@ def test_tokens_that_ids_alone_cannot_reproduce_are_counted():
     late, tuned = History("late", [1, 2, 3]), History("tuned", [5, 6], "lora", "sql")
     plan = plan_replay(step("s", (late, 2, [3]), (tuned, 0, [5, 6])))
     assert (plan.scripts, plan.skipped) == ([], {NO_PREFIX: 1, CONDITIONED: 2})
+
+
+def test_a_request_that_begins_another_is_not_fed_again():
+    long, short = Script("a", [], [(1, 2, 3), (4,), (5,)]), Script("b", [1], [(2,)])
+    other = Script("c", [1, 2], [(7, 8), (9,)])
+    scored = chain_names(seed_name(), [1, 2, 7, 8, 9])[3:]
+    assert whole_sequences([short, long, other], scored) == [
+        Sequence((1, 2, 7, 8, 9), first_logits=3),
+        Sequence((1, 2, 3, 4, 5), first_logits=1),
+    ]

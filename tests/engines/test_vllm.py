@@ -1,126 +1,140 @@
-"""Real vLLM against Hugging Face. VLLM_VENVS lists the environments that `install-vllm` made."""
+"""`vllm serve` as it starts by default, compiled, against Hugging Face. CI runs this file.
 
-import json
-import os
-import re
+VLLM_VENVS lists the environments that `install-vllm` made.
+"""
+
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from layerdiff.engines.patches import VLLM
 from layerdiff_core.records import TokenFlag
 from tests.engines.serving import (
-    HERE,
-    MODEL,
+    WAVES,
+    assert_passes,
+    blamed,
     compare,
     complete,
+    engine_findings,
     passes_of,
+    patch_fault,
     positions_by_request,
     replay,
-    run_to_end,
     served,
+    vllm_cache,
+    vllm_serve,
 )
-from tests.support.requirements import missing
 
 pytestmark = pytest.mark.engines
 
-VENVS = [Path(path) for path in os.environ.get("VLLM_VENVS", "").split(os.pathsep) if path]
 CHUNK = BLOCK = 32
-OTHER_PROMPTS = [list(range(300, 340)), [504, 3575, 282]]
+FAULTS = {
+    "spoiled_weight": "model.layers.1.mlp.down_proj",
+    "wrong_scale": "model.layers.1.self_attn",
+}
+CHANGES = {"renamed_batch_field": "", "sharded_logits": ""} | FAULTS
 
 
-@pytest.fixture(scope="module", params=VENVS or [None], ids=lambda venv: getattr(venv, "name", ""))
-def venv(request):
-    if request.param is None:
-        missing("vLLM", "Run tests/engines/install-vllm VENV, and set VLLM_VENVS=VENV.")
-    return request.param
+def send(http, model):
+    """One request at a time, so that two servers form the same batches."""
+    prompts = [prompt for wave in WAVES for prompt in wave]
+    return [complete(http, model, each, 6, logprobs=5, ignore_eos=True) for each in prompts]
 
 
 @pytest.fixture(scope="module")
-def traffic(venv, store, zoo_ids):
-    """The run of a server that got three requests at once, then one with a cached prefix."""
-    run = f"{venv.name}-serve"
-    command = [venv / "bin/vllm", "serve", MODEL, "--enforce-eager", "--dtype", "float32"]
-    command += ["--max-model-len", 256, "--max-num-seqs", 4, "--enable-prefix-caching"]
-    command += ["--max-num-batched-tokens", CHUNK, "--block-size", BLOCK]
-    with served(command, store, run) as http, ThreadPoolExecutor() as pool:
-        prompts = [zoo_ids, *OTHER_PROMPTS]
-        answers = list(pool.map(lambda prompt: complete(http, MODEL, prompt, 6), prompts))
-        answers.append(complete(http, MODEL, [*zoo_ids[:40], 30, 31, 32], 3))
-    return run, answers
+def server(venv, store, tiny):
+    """The answers with and without the agent. Each change has a run, and the last is healthy."""
+    run, model = f"{venv.name}-serve", tiny("qwen3")
+    command = vllm_serve(venv, model, "--max-num-seqs", 4, "--block-size", BLOCK)
+    command += ["--max-num-batched-tokens", CHUNK]
+    cache = vllm_cache(venv, store)
 
+    def without_agent():
+        with served(command, store, f"{run}-plain", LAYERDIFF_ENABLE="0", **cache) as http:
+            return send(http, model)
 
-def offline(venv, store, name, model, prompts, faults=(), variables=None, **options):
-    """Returns the run's name, and what the engine printed."""
-    run = f"{venv.name}-{name}"
-    # With or without the agent, 0.35's warm-up refuses kernels that Triton only interprets.
-    options |= {"dtype": "bfloat16", "kernel_config": {"enable_jit_warmup": False}}
-    command = [venv / "bin/python", HERE / "vllm_offline.py", model, json.dumps(prompts)]
-    command += ["--options", json.dumps(options), *(f"--fault={fault}" for fault in faults)]
-    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(variables or {})}
-    return run, run_to_end(
-        command, store, run, VLLM_CACHE_ROOT=str(store.parent / venv.name), **variables
+    controlled = [*command, "--worker-extension-cls", "vllm_controls.Controls"]
+    with ThreadPoolExecutor() as pool:
+        plain = pool.submit(without_agent)
+        with served(controlled, store, run, VLLM_SERVER_DEV_MODE="1", **cache) as http:
+
+            def begin(name, change=""):
+                body = {"method": "begin_run", "args": [f"{run}-{name}", change]}
+                http.post("/collective_rpc", json=body).raise_for_status()
+                http.post("/reset_prefix_cache").raise_for_status()
+
+            answers = send(http, model)
+            for how, path in CHANGES.items():
+                begin(how, f"{how}:{path}")
+                send(http, model)
+            begin("last")
+            last = list(pool.map(lambda prompt: complete(http, model, prompt, 6), WAVES[0]))
+    return SimpleNamespace(
+        run=run, baseline=replay(store, run), plain=plain.result(), answers=answers, last=last
     )
 
 
-def test_float32_beside_other_requests_is_within_noise(store, traffic, zoo_ids):
-    report = compare(store, "zoo", traffic[0])
-    assert (report.verdict, report.culprits) == ("within_noise", [])
-    assert report.coverage.tokens_compared >= len(zoo_ids)
-    compared = {layer.module.rpartition(".")[2] for layer in report.layers}
-    assert compared >= {"qkv_proj", "gate_up_proj", "down_proj", "input_layernorm", "29"}
-    assert report.output.top1_agreement == 1
-    assert report.coverage.unseen == []
+@pytest.mark.parametrize("number", range(len(VLLM.patches)), ids=lambda n: VLLM.patches[n].name)
+def test_each_patch_fits_the_installed_engine(venv, number):
+    assert patch_fault(venv, "VLLM", number) == ""
 
 
-def test_every_request_survives_sigterm_and_nothing_else_is_recorded(store, traffic):
-    run, answers = traffic
-    passes = passes_of(store, run)
+def test_the_doctor_knows_the_release(venv, store):
+    assert [each["level"] for each in engine_findings(venv, store, "vLLM")] == ["ok"]
+
+
+def test_the_agent_changes_no_log_probability(server):
+    recorded, plain = (
+        [each["choices"][0]["logprobs"] for each in answers]
+        for answers in (server.answers, server.plain)
+    )
+    assert [len(each["top_logprobs"]) for each in recorded] == [6] * 4
+    assert recorded == plain
+
+
+def assert_all_fed(passes, answers, cached):
     fed = positions_by_request(passes)
     assert len(fed) == len(answers)
-    for answer, cached in zip(answers, [0, 0, 0, BLOCK], strict=True):
+    for answer, first in zip(answers, cached, strict=True):
         [steps] = [steps for request, steps in fed.items() if request.startswith(answer["id"])]
-        last_fed = answer["usage"]["total_tokens"] - 1
-        assert [position for step in steps for position in step] == list(range(cached, last_fed))
-    assert max(len(recorded.requests) for recorded in passes) > 1
+        last = answer["usage"]["total_tokens"] - 1
+        assert [position for step in steps for position in step] == list(range(first, last))
     assert max(len(recorded.tokens) for recorded in passes) == CHUNK
     assert not any((recorded.tokens["flags"] & TokenFlag.ANONYMOUS).any() for recorded in passes)
 
 
-def test_replay_covers_all_of_the_traffic(store, traffic):
-    baseline = replay(store, traffic[0])
-    steps = positions_by_request(passes_of(store, traffic[0])).values()
-    assert len(passes_of(store, baseline)) == sum(map(len, steps))
-    report = compare(store, baseline, traffic[0])
-    assert report.verdict == "within_noise"
-    assert report.coverage.tokens_candidate_only == report.coverage.tokens_baseline_only == 0
+def test_every_chunk_and_decode_step_is_compared_and_passes(store, server):
+    assert_all_fed(passes_of(store, server.run), server.answers, cached=[0, 0, 0, BLOCK])
+    report = compare(store, server.baseline, server.run)
+    assert_passes(report)
+    compared = {layer.module.rpartition(".")[2] for layer in report.layers}
+    assert compared == {"qkv_proj", "o_proj", "gate_up_proj", "down_proj", "logits_processor"}
 
 
-def digest(output):
-    return re.search(r"^digest (\w+)", output, re.MULTILINE)[1]
+def test_requests_that_share_steps_survive_sigterm(store, server):
+    passes = passes_of(store, f"{server.run}-last")
+    assert_all_fed(passes, server.last, cached=[0, 0, 0])
+    assert max(len(recorded.requests) for recorded in passes) > 1
 
 
-def test_the_default_mode_keeps_its_bits_and_has_its_faults_named(venv, store, tiny_model, zoo_ids):
-    check_default_mode(venv, store, tiny_model, 2, zoo_ids)
+@pytest.mark.parametrize("how", FAULTS)
+def test_a_fault_is_named(store, server, how):
+    assert blamed(compare(store, server.baseline, f"{server.run}-{how}")) == [FAULTS[how]]
 
 
-def check_default_mode(venv, store, model, layers, zoo_ids):
-    faults = [f"model.layers.{layers // 2}.{name}" for name in ("mlp.down_proj", "self_attn")]
-    start = partial(offline, venv, store, model=model, prompts=[zoo_ids, *OTHER_PROMPTS])
-    with ThreadPoolExecutor() as pool:
-        plain = pool.submit(start, "plain", variables={"LAYERDIFF_ENABLE": "0"})
-        _, cold = start("cold")
-    run, warm = start("warm", faults=faults)
-    assert digest(plain.result()[1]) == digest(cold) == digest(warm)
-    assert "Directly load AOT compilation" in warm
-
-    report = compare(store, replay(store, run), run)
-    assert (report.verdict, report.coverage.unseen) == ("within_noise", [])
-    assert len(report.layers) > 4 * layers
-    assert report.coverage.tokens_candidate_only == 0
-    for fault in faults:
-        faulty = f"{run}-{fault}"
-        assert [each.module for each in compare(store, replay(store, faulty), faulty).culprits] == [
-            fault
-        ]
+@pytest.mark.parametrize(
+    ("how", "loss"),
+    [
+        ("renamed_batch_field", "only the first chunk of each prompt"),
+        ("sharded_logits", "--enable-batch-sharded-sampling"),
+    ],
+)
+def test_what_goes_unseen_blocks_a_pass_and_costs_no_layer(store, server, how, loss):
+    report = compare(store, server.baseline, f"{server.run}-{how}")
+    assert (report.verdict, report.culprits) == ("inconclusive", [])
+    [unseen] = report.coverage.unseen
+    assert loss in unseen
+    assert sum(layer.module.endswith("_proj") for layer in report.layers) == 8
+    has_logits = any(layer.module == "logits_processor" for layer in report.layers)
+    assert has_logits == (how != "sharded_logits")

@@ -1,49 +1,16 @@
-"""Runs prompts through vLLM's offline engine: once as it is, then with each fault as a new run.
+"""Sends traffic through vLLM's offline engine: once as it is, then with each change as a new run.
 
-It prints a digest of the first run's log-probabilities.
+It prints a digest of the first run's log-probabilities or embeddings.
 """
 
 import argparse
 import hashlib
 import json
 import os
-from contextlib import contextmanager
-from unittest import mock
 
 import torch
 from vllm import LLM, SamplingParams
-
-
-@contextmanager
-def spoiled_weight(module):
-    weight = module.weight.data
-    before, noise = (
-        weight.clone(),
-        torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)),
-    )
-    weight *= 1 + 0.05 * noise.to(weight.dtype)
-    yield
-    weight.copy_(before)
-
-
-def add_noise(model, size):
-    def noisy(module, args, out):
-        return (out[0] * (1 + size * torch.randn(out[0].shape))).to(out[0].dtype), *out[1:]
-
-    for path, module in model.named_modules():
-        if path.endswith("down_proj"):
-            module.register_forward_hook(noisy)
-
-
-def wrong_scale_at_decode(module):
-    kernel = module.attn.impl
-    forward, scale = kernel.forward, kernel.scale
-
-    def attend(layer, query, key, value, cache, metadata, *args, **kwargs):
-        kernel.scale = scale * (1.3 if metadata.max_query_len == 1 else 1)
-        return forward(layer, query, key, value, cache, metadata, *args, **kwargs)
-
-    return mock.patch.multiple(kernel, forward=attend, scale=scale)
+from vllm.lora.request import LoRARequest
 
 
 def load_cached_graphs():
@@ -58,37 +25,55 @@ def load_cached_graphs():
     torch.compiler.load_compiled_function = loading
 
 
+def send(llm, args):
+    """Each wave of prompts is sent at once. Returns the numbers that the engine answered with."""
+    sampling = SamplingParams(max_tokens=args.tokens, temperature=0, ignore_eos=True, logprobs=5)
+    adapters = [LoRARequest(os.path.basename(p), n, p) for n, p in enumerate(args.adapter, 1)]
+    values = []
+    for wave in args.waves:
+        prompts = [{"prompt_token_ids": ids} for ids in wave]
+        if llm.runner_type == "pooling":
+            values += [each.outputs.embedding for each in llm.embed(prompts, use_tqdm=False)]
+            continue
+        chosen = [[*adapters, None][n % (len(adapters) + 1)] for n in range(len(wave))]
+        answers = llm.generate(prompts, sampling, lora_request=chosen, use_tqdm=False)
+        steps = (step for each in answers for step in each.outputs[0].logprobs)
+        values += [entry.logprob for step in steps for entry in step.values()]
+        if args.sleep:
+            llm.sleep(1)
+            llm.wake_up()
+    return values
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("model")
-    parser.add_argument("prompts", type=json.loads)
-    parser.add_argument("--fault", action="append", default=[])
+    parser.add_argument("waves", type=json.loads)
     parser.add_argument("--options", type=json.loads, default={})
-    parser.add_argument("--noise", type=float, help="in every down_proj, from the start")
+    parser.add_argument("--change", action="append", default=[], help="see vllm_controls.py")
+    parser.add_argument("--from-start", help="a change for the first run")
+    parser.add_argument("--adapter", action="append", default=[], help="prompts take turns")
+    parser.add_argument("--sleep", action="store_true", help="after each wave")
+    parser.add_argument("--enable-late", action="store_true", help="as in a Ray worker")
+    parser.add_argument("--tokens", type=int, default=8)
     args = parser.parse_args()
 
+    if args.enable_late:
+        os.environ["LAYERDIFF_ENABLE"] = "1"
     load_cached_graphs()
-    llm = LLM(
-        args.model, max_model_len=256, max_num_seqs=4, max_num_batched_tokens=256, **args.options
-    )
-    if args.noise:
-        llm.apply_model(lambda model: add_noise(model, args.noise))
-    prompts = [{"prompt_token_ids": ids} for ids in args.prompts]
-    sampling = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True, logprobs=5)
-    steps = [step for each in llm.generate(prompts, sampling) for step in each.outputs[0].logprobs]
-    values = [entry.logprob for step in steps for entry in step.values()]
-    print("digest", hashlib.sha256(repr(values).encode()).hexdigest())
-
+    options = {"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 256}
+    # vLLM's kernel warm-up refuses kernels that Triton only interprets, with or without the agent.
+    options |= {"dtype": "bfloat16", "kernel_config": {"enable_jit_warmup": False}}
+    llm = LLM(args.model, worker_extension_cls="vllm_controls.Controls", **options | args.options)
     run = os.environ.get("LAYERDIFF_RUN")
-    for path in args.fault:
-        from layerdiff import dumper
-
-        os.environ["LAYERDIFF_RUN"] = f"{run}-{path}"
-        dumper.override_enable(True)
+    if args.from_start:
+        llm.collective_rpc("change", args=(args.from_start,))
+    print("digest", hashlib.sha256(repr(send(llm, args)).encode()).hexdigest())
+    for change in args.change:
+        llm.collective_rpc("begin_run", args=(f"{run}-{change}", change))
         llm.reset_prefix_cache()
-        [module] = llm.apply_model(lambda model, path=path: model.get_submodule(path))
-        with (wrong_scale_at_decode if path.endswith("attn") else spoiled_weight)(module):
-            llm.generate(prompts, sampling)
+        send(llm, args)
+    llm.collective_rpc("end_run")  # vLLM kills its workers at exit
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from layerdiff_core.operator_classes import HEADLINE, classify, grade
-from layerdiff_core.report import Layer
+from layerdiff_core.models.report import Layer
+from layerdiff_core.numerics.operator_classes import HEADLINE, classify, grade
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ from uuid import uuid4
 
 import pytest
 
-from layerdiff.private_run import private_run
+from layerdiff.recorder.private_run import private_run
 from tests.client.conftest import layerdiff  # noqa: F401
 from tests.isolation.conftest import fresh_agent  # noqa: F401
 

@@ -4,6 +4,7 @@ import subprocess
 import pytest
 import torch
 
+from layerdiff import isolate
 from layerdiff.capture.state import git
 from tests.support import tiny_models as tiny
 
@@ -111,3 +112,45 @@ def test_the_pytest_plugin(pytester, monkeypatch):
     failed = pytester.runpytest_subprocess()
     failed.assert_outcomes(failed=2)
     failed.stdout.fnmatch_lines(["*REGRESSION*", "*1 adds error*"])
+
+
+def test_a_run_against_itself_or_its_own_export_is_no_pass(record, layerdiff):
+    record("nightly", tiny.llama(), logprobs)
+    assert layerdiff("baseline", "set", "nightly").code == 0
+    assert layerdiff("export", "nightly", "--max-size", "100kB", "-o", "golden.ldrun").code == 0
+    assert layerdiff("compare", "nightly").code == 3
+    assert layerdiff("compare", "golden.ldrun", "nightly").code == 3
+
+
+def test_a_launch_that_kept_no_row_does_not_pass_on_an_older_run(record, layerdiff, monkeypatch):
+    model = tiny.llama()
+    record("good", model, logprobs)
+    record("step", model, logprobs)
+    monkeypatch.setenv("LAYERDIFF_STEPS", "5-")
+    record("step", model, logprobs)
+    assert layerdiff("compare", "good", "step").code == 3
+
+
+def test_isolate_obeys_the_gates_of_the_project(layerdiff):
+    model = tiny.llama(num_hidden_layers=1)
+    assert layerdiff("project", "--max-logprob-diff", "1e-5").code == 0
+    report = isolate(model, tiny.cast(model, torch.bfloat16), logprobs)
+    assert (report.verdict, report.culprits) == ("regression", [])
+    assert [gate.status for gate in report.gates] == ["failed"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("gain", "room", "doubts"),
+    [(1, "1GB", []), (1, "300KB", ["tokens_not_grafted"]), (1.12, "1GB", ["steady_gain"])],
+)
+def test_an_expected_quantization_covers_only_its_tokens_and_its_shape(
+    monkeypatch, gain, room, doubts
+):
+    model = tiny.llama(num_hidden_layers=2)
+    quantized = tiny.rounded(model, levels=7)
+    tiny.alter(quantized, "model.layers.1.mlp.up_proj", lambda out: out * gain)
+    monkeypatch.setenv("LAYERDIFF_FULL_BYTES", room)
+    prompts = [tiny.ids(32, seed) for seed in range(4)]
+    report = isolate(model, quantized, lambda m: [m(ids) for ids in prompts], "quantization")
+    assert [r.code for r in report.reasons if r.kind in ("fault", "doubt")] == doubts

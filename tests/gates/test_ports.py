@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from layerdiff import dumper, record_onnx
-from layerdiff.dumping import writer
+from layerdiff.capture.stream import writer
 from tests.gates.ports import Port
 from tests.support import tiny_models as tiny
 

@@ -8,12 +8,13 @@ import transformers as hf
 
 from layerdiff import dumper
 from layerdiff.kernels import Batch, fingerprint
-from layerdiff.kernels.triton_trial import KERNELS
+from layerdiff.kernels.gpu.triton_trial import KERNELS
+from layerdiff_cli.diagnosis import diagnose_gpu
 from layerdiff_client import Client
-from layerdiff_client.diagnosis import diagnose_gpu
 from tests.graphs.test_replays import TinyForCausalLM, assert_quiet, hashes, texts
 from tests.kernels.reference import as_array, assert_rows, finish
 from tests.support.recorded import reset_agent
+from tests.support.tensors import assert_same_tensors
 
 pytestmark = pytest.mark.parametrize("graphs", ["cuda"], indirect=True)
 
@@ -51,7 +52,7 @@ def test_reduce_overhead_keeps_its_bits_and_its_graphs(graphs, record, inside_fu
     plain = compiled_steps(target, inputs)
     eager = record(lambda: list(map(model, inputs)), model)
     run = record(lambda: seen.extend(compiled_steps(target, inputs)), model)
-    assert all(map(torch.equal, plain, seen))
+    assert_same_tensors(plain, seen)
     assert [bool(item.schedule) for item in run.passes] == [False, True, True, True, True]
     assert hashes(run, "layers.0.up").keys() == hashes(eager, "layers.0.up").keys()
     assert_quiet(run)
@@ -69,7 +70,8 @@ def test_a_pass_that_ends_inside_a_warm_up_leaves_nothing_in_its_pool(graphs, re
         seen.extend(compiled_steps(lambda ids: model(ids), inputs))
 
     assert len(record(work, model, **variables).passes) > 1
-    assert len(seen) == 4 and all(map(torch.equal, plain, seen))
+    assert len(seen) == 4
+    assert_same_tensors(plain, seen)
 
 
 def test_generate_with_a_static_cache(graphs, record):

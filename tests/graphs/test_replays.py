@@ -9,14 +9,16 @@ import torch
 import transformers as hf
 from torch import nn
 
-from layerdiff import dumper, session
+from layerdiff import dumper
 from layerdiff.capture.hooks.compiled import markers, tracing
 from layerdiff.capture.state import control
-from layerdiff.kernels import stage
+from layerdiff.capture.state.sampling import is_sampled
+from layerdiff.kernels.graphs import stage
+from layerdiff.recorder import session
+from layerdiff_core.format.whole import whole_tensors
 from layerdiff_core.records import TokenFlag
-from layerdiff_core.sampling import is_sampled
-from layerdiff_core.whole import whole_tensors
 from tests.support import cpu_graph
+from tests.support.tensors import assert_same_tensors
 
 
 class Block(nn.Module):
@@ -81,7 +83,7 @@ def test_replayed_passes_equal_eager_ones_row_for_row(graphs, record):
     model, inputs, seen = TinyForCausalLM(graphs.device), texts(graphs.device), []
     eager = record(lambda: seen.extend(map(model, inputs)), model)
     run = record(lambda: seen.extend(replayed(graphs, model, inputs)), model)
-    assert all(map(torch.equal, seen[:3], seen[3:]))
+    assert_same_tensors(seen[:3], seen[3:])
     assert_quiet(run)
     for found, wanted in zip(run.passes, eager.passes, strict=True):
         assert (found.layout.calls, found.layout.tensors) == (
@@ -217,8 +219,7 @@ def test_nan_in_a_request_that_is_not_sampled_is_recorded(graphs, record):
     assert (item.step, item.tokens["position"].tolist(), item.rows["nan"].tolist()) == (1, [3], [1])
 
 
-def test_control_chooses_steps_modules_and_whole_tensors(graphs, record, monkeypatch):
-    monkeypatch.setattr(control, "_overrides", {})
+def test_control_chooses_steps_modules_and_whole_tensors(graphs, record):
     model, inputs, launches = TinyForCausalLM(graphs.device), texts(graphs.device, 4), []
     changes = [
         {"steps": "2-"},

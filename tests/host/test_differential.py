@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from layerdiff_core.events import Loss
 from tests.host.programs import PROGRAMS, mlp
 from tests.support.recorded import reset_agent
 
@@ -40,7 +41,8 @@ def test_the_host_sees_no_difference(record, capsys, name, kernel):
     assert isinstance(alone[0], str) == (name == "a_layer_raises")
     run = record(lambda: seen.append(observe(PROGRAMS[name])), KERNEL=kernel)
     assert seen == [alone]
-    assert run.events("loss") == []
+    raised = [Loss(reason="RuntimeError", raised=1)] * (name == "a_layer_raises")
+    assert run.events("loss") == raised
     assert "Error" not in capsys.readouterr().err
     assert run.passes or name in ("empty_batch", "vmap_and_grad")
 

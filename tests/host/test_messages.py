@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from layerdiff_core import limits
-from layerdiff_core.globs import RuleError
-from layerdiff_core.steps import Steps
+from layerdiff_core.config.globs import RuleError
+from layerdiff_core.config.steps import Steps
+from layerdiff_core.format import limits
 from tests.support.matching import ids
 
 

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 import torch
 
-from layerdiff.importers import DumpError, import_frames, passes
-from layerdiff_core.codec import decode_frame, encode_frame
-from layerdiff_core.frame import RunInfo
+from layerdiff.arrays import passes
+from layerdiff.arrays.importers import DumpError, import_frames
+from layerdiff_core.format.codec import decode_frame, encode_frame
+from layerdiff_core.format.frame import RunInfo
+from layerdiff_core.format.whole import whole_tensors
 from layerdiff_core.naming import chain_names, seed_name
 from layerdiff_core.records import TokenFlag
 from layerdiff_core.rows import summarize
-from layerdiff_core.whole import whole_tensors
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 RUN = RunInfo(id="0" * 32, name="imported", started_at=1)
@@ -210,8 +211,8 @@ def test_statistics_say_what_they_cannot_measure_and_need_no_torch():
     assert any("lower bounds" in reason for reason in reasons)
     script = f"""
 import sys; sys.modules["torch"] = None
-from layerdiff.importers import import_frames
-from layerdiff_core.frame import RunInfo
+from layerdiff.arrays.importers import import_frames
+from layerdiff_core.format.frame import RunInfo
 run = RunInfo(id="0" * 32, name="a", started_at=1)
 print(len(list(import_frames({str(SAMPLES / "msprobe-statistics/target")!r}, run))))
 list(import_frames({str(SAMPLES / "sglang/target")!r}, run))

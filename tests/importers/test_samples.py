@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from layerdiff import compare_tensors
-from layerdiff_client.cli import main
+from layerdiff_cli import main
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 SIDES = ("baseline", "target")

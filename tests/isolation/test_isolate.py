@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from layerdiff import isolate
+from layerdiff_cli import main
 from layerdiff_client import Client
-from layerdiff_client.cli import main
 from layerdiff_core import render
 from layerdiff_core.errors import LayerdiffError
+from tests.libraries.quantized import torchao
 from tests.support import tiny_models as tiny
 
 IDS = tiny.ids(32)
@@ -85,17 +86,13 @@ def test_harm_and_proof_match_whole_logits():
     assert harm == pytest.approx(kl(baseline, candidate), rel=0.02)
 
 
-@pytest.mark.parametrize("library", ["rounded", "torchao"])
+@pytest.mark.parametrize("library", ["rounded", pytest.param("torchao", marks=pytest.mark.slow)])
 def test_quantization_is_accepted_and_a_bug_in_it_is_not(library):
     baseline = tiny.llama(num_hidden_layers=4)
     candidate, broken = copy.deepcopy(baseline), "model.layers.2.mlp.down_proj"
     linears = {p: m for p, m in candidate.named_modules() if p.endswith("_proj")}
     if library == "torchao":
-        # Once installed, it slows every import of transformers, so the dev extra leaves it out.
-        pytest.importorskip("torchao")
-        from torchao.quantization import Int8WeightOnlyConfig, quantize_
-
-        quantize_(candidate.model, Int8WeightOnlyConfig())
+        candidate = torchao(baseline, "Int8WeightOnly")
     else:
         for linear in linears.values():
             linear.weight.data = int4(linear.weight)

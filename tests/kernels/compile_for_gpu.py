@@ -6,7 +6,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from layerdiff.kernels.triton_kernel import summarize_rows
+from layerdiff.kernels.gpu.triton_kernel import summarize_rows
 
 for element in sys.argv[2:]:
     types = [f"*{element}", "i64", "*i32", "i64", "i64", "i64", "i32", "i32", "constexpr"]

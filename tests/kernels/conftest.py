@@ -3,16 +3,16 @@ import os
 import pytest
 import torch
 
-from layerdiff.kernels import Batch, batch, native
-from layerdiff.kernels.host_results import Reservations
-from layerdiff.kernels.triton_trial import KERNELS
+from layerdiff.kernels import Batch
+from layerdiff.kernels.cpu import native
+from layerdiff.kernels.gpu.triton_trial import KERNELS
 from tests.kernels.reference import finish
 from tests.support.requirements import missing
 
 # Triton chooses its interpreter on import, so test_triton.py runs these tests in a new process.
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 NATIVE = ["avx512", "avx2", "baseline", "attributes"]
-PATHS = ["triton"] if INTERPRETED else [*NATIVE, "host", "device"]
+PATHS = ["triton"] if INTERPRETED else [*NATIVE, "torch"]
 TRITON_DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool]
 
 
@@ -27,7 +27,7 @@ def extension():
 
 @pytest.fixture(params=PATHS)
 def kernel(request, monkeypatch):
-    """Makes `Batch` use each path in turn. "device" is what an accelerator gets without Triton."""
+    """Makes `Batch` use each path in turn. "torch" is what an accelerator gets without Triton."""
     name = request.param
     if name == "attributes":  # as on a torch without DLPack's exchange API or a thread pool
         request.getfixturevalue("extension")
@@ -38,9 +38,7 @@ def kernel(request, monkeypatch):
             pytest.skip(f"This processor has no {name}.")
         extension.use_instruction_set(name)
     else:
-        monkeypatch.setenv("LAYERDIFF_KERNEL", "triton" if name == "triton" else "torch")
-    if name == "device":
-        monkeypatch.setattr(batch, "new_results", Reservations)
+        monkeypatch.setenv("LAYERDIFF_KERNEL", name)
     if name == "triton":
         pass_trials()
     return name
@@ -51,4 +49,5 @@ def pass_trials():
     for dtype in TRITON_DTYPES:
         first.add(torch.ones(1, dtype=dtype), 1)
     finish(first)
-    assert [kernel.trusted for kernel in KERNELS.values()] == [True] * len(TRITON_DTYPES)
+    trusted = {dtype for (_, dtype), kernel in KERNELS.items() if kernel.trusted}
+    assert trusted >= {torch.uint8 if dtype is torch.bool else dtype for dtype in TRITON_DTYPES}

@@ -3,7 +3,10 @@
 import pytest
 import torch
 
-from layerdiff.kernels import triton_summarizer, triton_trial
+from layerdiff.kernels import fingerprint
+from layerdiff.kernels.choice import compile_ahead
+from layerdiff.kernels.gpu import triton_summarizer, triton_trial
+from layerdiff.kernels.weights import fingerprints
 from layerdiff_core import notices
 from tests.kernels.reference import assert_rows, summarize
 
@@ -15,8 +18,8 @@ def launches(monkeypatch):
     class Launches(list):
         spoil = staticmethod(lambda results: None)
 
-    def launch(self, tensor, results, *arguments):
-        real(self, tensor, results, *arguments)
+    def launch(self, tensor, results, *arguments, **options):
+        real(self, tensor, results, *arguments, **options)
         seen.append(len(tensor))
         seen.spoil(results)
 
@@ -67,3 +70,20 @@ def test_a_launch_that_fails_later_loses_nothing(launches, capsys):
     check_a_pass(), check_a_pass()
     assert launches == [4, 4, 2]
     assert "no driver" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("dtype", sorted(triton_trial.FLOAT8, key=str), ids=str)
+def test_a_float8_weight_takes_one_launch(launches, monkeypatch, capsys, dtype):
+    weight = torch.randn(256, 250).to(dtype).t()  # as vLLM stores it
+    expected = fingerprint(weight)
+    assert launches == [4, 4, 2 * fingerprints._FUSED_PIECE], capsys.readouterr().err
+    monkeypatch.setenv("LAYERDIFF_KERNEL", "torch")
+    found = fingerprint(weight)
+    assert (found.hash, found.norm) == (expected.hash, pytest.approx(expected.norm, rel=1e-5))
+
+
+def test_no_kernel_compiles_after_the_engine_has_loaded(launches):
+    compile_ahead(torch.device("cpu"))
+    launches.clear()
+    check_a_pass()
+    assert launches == [2]  # no trial

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.requirements import missing
 
-LIBRARY = "layerdiff/kernels/_native.abi3.so"
+LIBRARY = "layerdiff/kernels/cpu/_native.abi3.so"
 
 
 def build_wheel(folder, **variables):
@@ -31,6 +31,8 @@ def test_the_wheel_has_a_kernel_that_loads_without_torch(tmp_path, extension):
     assert "-cp310-abi3-" in wheel.name
     with zipfile.ZipFile(wheel) as archive:
         library = Path(archive.extract(LIBRARY, tmp_path))
+        has_tap = "layerdiff/engines/llama_cpp/libtap.so" in archive.namelist()
+    assert has_tap == (sys.platform == "linux")
     script = "import _native; assert 'baseline' in _native.instruction_sets()"
     subprocess.run([sys.executable, "-S", "-c", script], cwd=library.parent, check=True)
 
@@ -42,4 +44,4 @@ def test_without_a_working_compiler_the_wheel_is_pure(tmp_path, compiler):
     assert "will use torch operators" in output
     with zipfile.ZipFile(wheel) as archive:
         assert LIBRARY not in archive.namelist()
-        assert "layerdiff/kernels/host_results.py" in archive.namelist()
+        assert "layerdiff/kernels/torch_summarizer.py" in archive.namelist()

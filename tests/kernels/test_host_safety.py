@@ -10,7 +10,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from layerdiff.kernels import Batch, UnreadableTensor, available_kernels, fingerprint, native
+from layerdiff.kernels import Batch, UnreadableTensor, available_kernels, fingerprint
+from layerdiff.kernels.cpu import native
 from tests.kernels.reference import assert_rows, finish, summarize
 from tests.support.torch_settings import setting
 

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from layerdiff.kernels import host_ops, streams, torch_summarizer, triton_trial
+from layerdiff.kernels import streams, torch_summarizer
+from layerdiff.kernels.gpu import triton_trial
+from layerdiff.kernels.gpu.triton_summarizer import TritonSummarizer
 from layerdiff.kernels.torch_summarizer import TorchSummarizer
-from layerdiff.kernels.triton_summarizer import TritonSummarizer
 from layerdiff_core.rows import ROW, TOP
 
 META = torch.device("meta")
@@ -21,7 +22,7 @@ def downloads(monkeypatch):
 
 def test_meta_tensors_do_catch_a_read():
     with pytest.raises((TypeError, RuntimeError), match="meta"):
-        host_ops.summarize(torch.ones(2, 64, device=META))
+        torch.ones(2, 64, device=META).sum().item()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64, torch.int64])

@@ -11,6 +11,7 @@ import pytest
 from tests.support.requirements import missing
 
 HERE = Path(__file__).parent
+SHARED_SUMMARY = "test_a_shared_summary_puts_each_pieces_rows_in_their_place"
 
 
 def run(*arguments, **variables):
@@ -25,6 +26,7 @@ def run(*arguments, **variables):
 @pytest.mark.slow
 def test_the_interpreted_kernel_passes_the_tests_of_every_path():
     files = [HERE / "test_agreement.py", HERE / "interpreted_trial.py"]
+    files += [f"{HERE.parent}/graphs/test_engine_graphs.py::{SHARED_SUMMARY}"]
     options = ["-q", "-p", "no:cacheprovider", "-k", "not logits and not fingerprint"]
     options += ["-W", "ignore::RuntimeWarning"]  # the interpreter computes NaN with NumPy
     examples = os.environ.get("KERNEL_EXAMPLES", "4")
@@ -33,7 +35,7 @@ def test_the_interpreted_kernel_passes_the_tests_of_every_path():
 
 @pytest.mark.slow
 def test_the_kernel_compiles_for_hopper(tmp_path):
-    elements = ["fp32", "bf16", "fp16", "i64", "i32", "u8"]
+    elements = ["fp32", "bf16", "fp16", "i64", "i32", "u8", "fp8e4nv", "fp8e5"]
     output = run(HERE / "compile_for_gpu.py", "90", *elements, TRITON_CACHE_DIR=str(tmp_path))
     built = [line.split() for line in output.splitlines()]
     assert [element for element, _, _ in built] == elements

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 from layerdiff_core import render
-from layerdiff_core.report import (
+from layerdiff_core.models.report import (
     Coverage,
     Culprit,
     Difference,

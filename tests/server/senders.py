@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from layerdiff_core.archive import read_archive
-from layerdiff_core.codec import encode_frame
+from layerdiff_core.events import Goodbye
+from layerdiff_core.format.archive import read_archive
+from layerdiff_core.format.codec import encode_frame
 from tests.support.servers import wait_for
 from tests.support.synthetic import synthetic_frames
 
@@ -88,15 +89,19 @@ class Senders:
         servers = itertools.cycle(self._servers)
         with httpx.Client(timeout=60, trust_env=False, verify=_NO_TLS) as http:
             for frame in frames_of(name, "layers.2" if index % 2 else None):
+                # A run that lacks tokens of the baseline passes only if it ends in good order.
+                if is_last := self._ending.is_set():
+                    frame.events.append(Goodbye())
                 data = encode_frame(frame)
                 while not self._try(http, next(servers), data):
                     self.retries += 1
                     if self._aborted.wait(0.1):
                         return
                 self.acknowledged[name][frame.key] = data
-                # Ever slower, so that the frames last however long the test takes.
-                if self._ending.wait(0.02 * frame.seq):
+                if is_last:
                     return
+                # Ever slower, so that the frames last however long the test takes.
+                self._ending.wait(0.02 * frame.seq)
 
     def _try(self, http, server, data):
         headers = {"Authorization": f"Bearer {server.token}"}

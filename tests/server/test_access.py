@@ -1,12 +1,14 @@
 import re
+from typing import get_args
 
 import pytest
 from fastapi.routing import iter_route_contexts
 from sqlalchemy import select, update
 
-from layerdiff_core.codec import encode_frame
+from layerdiff_core.format.codec import encode_frame
+from layerdiff_core.models.api import Scope
 from layerdiff_server.services import Services
-from layerdiff_server.store import schema
+from layerdiff_server.store.db import schema
 from layerdiff_server.store.store import Store
 from tests.server.harness import ADMIN_TOKEN, Api
 from tests.support.synthetic import synthetic_frames
@@ -18,9 +20,15 @@ SCOPES = {
     ("POST", "/api/v1/import"): {"ingest"},
     ("GET", "/api/v1/runs/{run}/control"): {"ingest", "read"},
     ("POST", "/api/v1/comparisons"): {"read"},
+    ("POST", "/api/v1/links"): {"read"},
     ("POST", "/api/v1/logout"): {"read"},
     ("GET", "/api/v1/tokens"): set(),
     ("GET", "/api/v1/webhook"): set(),
+    # These need "prompts" as well as "read".
+    ("GET", "/api/v1/runs/{run}/export"): set(),
+    ("GET", "/api/v1/runs/{run}/frames/{stream}/{seq}"): set(),
+    ("GET", "/api/v1/runs/{run}/tensors/{tensor}"): set(),
+    ("GET", "/api/v1/views/module/elements"): set(),
 }
 FROM_PAGE = {"X-Requested-With": "layerdiff"}
 
@@ -33,7 +41,7 @@ def guarded_routes(app):
 
 def test_every_route_needs_a_token_of_the_right_scope_and_project(sqlite_api):
     api = sqlite_api
-    scoped = {s: api.stranger(api.new_token(s)["token"]) for s in ("ingest", "read", "admin")}
+    scoped = {s: api.stranger(api.new_token(s)["token"]) for s in get_args(Scope)}
     outsider = api.stranger(api.new_token("admin", project="other")["token"])
     routes = set(guarded_routes(api.app))
     assert {("GET", "/compare"), ("GET", "/api/v1/views/history"), *SCOPES} <= routes

@@ -6,9 +6,10 @@ import stat
 import httpx
 import pytest
 
-from layerdiff_client.cli import main
-from layerdiff_core import settings, spool
-from layerdiff_core.codec import encode_frame
+from layerdiff_cli import main
+from layerdiff_core.config import settings
+from layerdiff_core.format import spool
+from layerdiff_core.format.codec import encode_frame
 from layerdiff_server.local import local_client
 from tests.support.servers import Server, wait_for
 from tests.support.synthetic import synthetic_frames
@@ -96,6 +97,9 @@ def test_the_prune_verb(capsys):
     [
         (["prune"], "--max-age 30d"),
         (["prune", "--max-age", "30"], "not an age"),
+        (["prune", "--max-age", "6M"], "Write 6min or 180d"),
+        (["prune", "--max-age", "12 m"], "minutes or months"),
+        (["worker", "--max-age", "90M"], "minutes or months"),
         (["worker", "--max-size", "big"], "not a size"),
         (["serve", "--prefix", "a b"], "plain path"),
         (["serve", "--no-worker", "--max-age", "1d"], "layerdiff worker"),

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 from sqlalchemy import func, select, update
 
-from layerdiff_server.analysis.comparison import Comparison
+from layerdiff_analysis.comparison import Comparison
+from layerdiff_server.api.web.dependencies import Context
 from layerdiff_server.jobs.runner import Runner
-from layerdiff_server.store import queue, schema
-from layerdiff_server.store.frames import StoredRun
-from layerdiff_server.store.tokens import Identity
-from layerdiff_server.web.dependencies import Context
+from layerdiff_server.store.access.tokens import Identity
+from layerdiff_server.store.comparisons import queue
+from layerdiff_server.store.db import schema
+from layerdiff_server.store.runs.frames import StoredRun
 from tests.support.servers import send_frames, wait_for
 from tests.support.synthetic import MemoryRun, synthetic_frames
 

@@ -3,7 +3,7 @@
 from sqlalchemy import select, update
 
 from layerdiff_server.services import Services
-from layerdiff_server.store import database, schema
+from layerdiff_server.store.db import database, schema
 from layerdiff_server.store.store import Store
 from tests.server.harness import Api
 

@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 from sqlalchemy import select
 
-from layerdiff_server.store.database import Database
-from layerdiff_server.store.schema import comparisons
+from layerdiff_server.store.db.database import Database
+from layerdiff_server.store.db.schema import comparisons
 from tests.server.senders import Senders, set_baseline
 from tests.support.postgres import Postgres
 from tests.support.servers import Server, Worker, wait_for

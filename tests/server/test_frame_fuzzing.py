@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
-from layerdiff_core.codec import encode_frame
 from layerdiff_core.errors import FrameError
-from layerdiff_core.whole import whole_tensors
-from layerdiff_server.store.ingest import checked_frame
+from layerdiff_core.format.codec import encode_frame
+from layerdiff_core.format.whole import whole_tensors
+from layerdiff_server.store.runs.ingest import checked_frame
 from tests.server.frame_surgery import rewritten, sealed, sections
 from tests.server.harness import rich_frame
 from tests.support.servers import send_frames

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from layerdiff_core import layout_codec, limits
-from layerdiff_core.codec import decode_frame, encode_frame
-from layerdiff_server.web import guards
+from layerdiff_core.format import layout_codec, limits
+from layerdiff_core.format.codec import decode_frame, encode_frame
+from layerdiff_server.api.web import guards
 from tests.server.frame_surgery import rewritten, sealed
 from tests.server.harness import rich_frame
 from tests.support.servers import wait_for

@@ -1,20 +1,24 @@
 """Runs that never end: windows of time, trimming, and comparing a stretch at a time."""
 
+import socket
+import subprocess
 import time
+from dataclasses import replace
 from datetime import datetime, timezone
 
 import numpy as np
 import pytest
 from sqlalchemy import func, select, update
 
-from layerdiff_core.codec import encode_frame
 from layerdiff_core.events import TokenTexts
+from layerdiff_core.format.codec import encode_frame
 from layerdiff_server.jobs import stretches
-from layerdiff_server.store import retention, schema
-from layerdiff_server.store.frames import StoredRun
+from layerdiff_server.store.db import schema
+from layerdiff_server.store.retention import retention
+from layerdiff_server.store.runs.frames import StoredRun
 from tests.server.harness import check
 from tests.support.servers import send_frames
-from tests.support.synthetic import traffic
+from tests.support.synthetic import synthetic_frames, traffic
 
 NOON = datetime(2026, 3, 1, 12, tzinfo=timezone.utc).timestamp()
 SMALL = {"modules": 3, "tokens": 16, "per_frame": 16}
@@ -91,7 +95,8 @@ def test_a_frame_lost_inside_a_window_still_counts(sqlite_api):
 
 def test_passes_with_no_time_go_by_their_arrival(sqlite_api):
     sqlite_api.record("base")
-    pair, hour_ago = {"baseline": "base", "candidate": "base"}, time.time() - 3600
+    sqlite_api.record("again")
+    pair, hour_ago = {"baseline": "base", "candidate": "again"}, time.time() - 3600
     assert sqlite_api.ok("GET", "compare", since=hour_ago, **pair)["verdict"] == "identical"
     assert sqlite_api.ok("GET", "compare", until=hour_ago, **pair)["verdict"] == "inconclusive"
 
@@ -211,3 +216,65 @@ def test_an_earlier_stretch_counts_in_the_verdict(sqlite_api, monkeypatch, misha
     send_frames(sqlite_api, frames)
     report = sqlite_api.ok("GET", "compare", candidate="live")
     assert (report["verdict"], report["summary"].count("Earlier in the run")) == (verdict, 1)
+
+
+def test_a_doubt_outlives_its_stretch_and_its_frames(sqlite_api, monkeypatch):
+    monkeypatch.setattr(stretches, "STRETCH_TOKENS", 3 * 17)
+    with_baseline(sqlite_api)
+    frames = live_frames(11)
+    frames[1].passes[0].context = {"raised": "KeyboardInterrupt"}
+    send_frames(sqlite_api, frames)
+    report = sqlite_api.ok("GET", "compare", candidate="live")
+    assert (report["verdict"], codes(report, "doubt")) == ("inconclusive", ["raised"])
+
+    monkeypatch.setattr(stretches, "STRETCH_TOKENS", 10_000)
+    frames = [
+        replace(frame, run=frame.run.model_copy(update={"name": "cut"})) for frame in live_frames(6)
+    ]
+    frames[1].passes[0].context = {"raised": "KeyboardInterrupt"}
+    send_frames(sqlite_api, frames[:5])
+    assert sqlite_api.ok("GET", "compare", candidate="cut")["verdict"] == "inconclusive"
+    sqlite_api.ok("DELETE", "runs/live")
+    sqlite_api.ok("POST", "prune", {"max_bytes": 0})
+    send_frames(sqlite_api, frames[5:])
+    assert 1 not in [item["seq"] for item in sqlite_api.ok("GET", "runs/cut/frames")["items"]]
+    assert codes(sqlite_api.ok("GET", "compare", candidate="cut"), "doubt") == ["raised"]
+
+
+def codes(report, kind):
+    return [reason["code"] for reason in report["reasons"] if reason["kind"] == kind]
+
+
+def test_a_request_is_missing_only_if_no_stretch_has_it(sqlite_api, monkeypatch):
+    monkeypatch.setattr(stretches, "STRETCH_TOKENS", 3 * 17)
+
+    def with_other_prompt(frame):
+        tokens = frame.passes[0].tokens = frame.passes[0].tokens.copy()
+        tokens["name"] += np.uint64(1)
+        tokens["previous"][1:] += np.uint64(1)
+
+    baseline = list(traffic("base", 2, {}, **SMALL))
+    with_other_prompt(baseline[1])
+    send_frames(sqlite_api, baseline)
+    for others, verdict in (([], "inconclusive"), ([1], "identical")):
+        frames = live_frames(11)
+        for seq in others:
+            with_other_prompt(frames[seq])
+            frames[seq].passes[0].rows = baseline[1].passes[0].rows
+        send_frames(sqlite_api, frames)
+        report = sqlite_api.ok("GET", "compare", baseline="base", candidate=frames[0].run.id)
+        assert report["verdict"] == verdict, report["summary"]
+
+
+def test_a_pass_that_waits_for_requests_ends_with_the_process(api):
+    api.record("base")
+    api.ok("PUT", "baseline", {"run": "base"})
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+        own = {"host": socket.gethostname(), "pid": process.pid}
+        frames = list(synthetic_frames("live"))[:2]
+        send_frames(api, [replace(f, stream=f.stream.model_copy(update=own)) for f in frames])
+        report = api.ok("GET", "compare", candidate="live")
+        assert (report["verdict"], codes(report, "no_data")) == ("identical", ["requests_missing"])
+    api.catch_up()
+    assert api.ok("GET", "runs/live")["verdict"] == "inconclusive"
+    assert codes(api.ok("GET", "compare", candidate="live"), "doubt") == ["requests_missing"]

@@ -7,7 +7,7 @@ from alembic.migration import MigrationContext
 from sqlalchemy import MetaData, func, inspect, select
 
 from layerdiff_core.errors import LayerdiffError
-from layerdiff_server.store import migrate, schema
+from layerdiff_server.store.db import migrate, schema
 from layerdiff_server.store.store import Store
 from tests.server.harness import ADMIN_TOKEN, check
 
@@ -31,6 +31,8 @@ def fill(api):
     api.new_token("read")
     api.stranger().get(f"/?token={ADMIN_TOKEN}")
     api.catch_up()
+    report = api.ok("GET", "compare", candidate="bad")
+    api.ok("POST", "reports", {"kind": "check", "report": report})
     with api.store.db.write() as connection:
         run_pk = connection.scalar(select(func.max(schema.runs.c.pk)))
         connection.execute(schema.announcements.insert().values(run_pk=run_pk, attempts=1))
@@ -39,6 +41,8 @@ def fill(api):
         connection.execute(schema.audit_findings.insert().values(run_pk=run_pk, **finding))
         span = {"start": 0, "stop": 1, "claimed_at": 0}
         connection.execute(schema.audit_slices.insert().values(run_pk=run_pk, **span))
+        result = {"start": 0, "verdict": "within_noise", "result": "{}"}
+        connection.execute(schema.slice_results.insert().values(run_pk=run_pk, **result))
     assert all(row_counts(api.store.db).values())
 
 
@@ -55,7 +59,7 @@ def test_each_migration_goes_down_and_up_with_data(api, revision):
     fill(api)
     database, before = api.store.db, row_counts(api.store.db)
     earlier = ["base", *migrate.revisions()][migrate.revisions().index(revision)]
-    migrate.downgrade(database, earlier)
+    migrate.run_alembic(database, "downgrade", earlier)
     surviving = row_counts(database)
     assert (surviving == {}) == (earlier == "base")
     migrate.upgrade(database)

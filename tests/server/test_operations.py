@@ -8,10 +8,11 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import func, select, update
 
-from layerdiff_core.archive import read_archive, write_archive
-from layerdiff_core.codec import encode_frame
+from layerdiff_core.format.archive import read_archive, write_archive
+from layerdiff_core.format.codec import encode_frame
 from layerdiff_server.jobs import announcer
-from layerdiff_server.store import retention, schema
+from layerdiff_server.store.db import schema
+from layerdiff_server.store.retention import retention
 from tests.server.harness import check
 from tests.support.servers import send_frames
 from tests.support.synthetic import synthetic_frames
@@ -89,9 +90,8 @@ def test_an_exported_run_imports_as_it_was(api):
         assert after | {"updated_at": 0} == before | {"updated_at": 0}
     api.ok("DELETE", "runs/run", project="lab")
     api.post("/api/v1/import?project=default&name=renamed", content=file)
-    assert (
-        api.ok("GET", "compare", baseline="renamed", candidate="renamed")["verdict"] == "identical"
-    )
+    layers = api.ok("GET", "compare", baseline="renamed", candidate="renamed")["layers"]
+    assert {layer["identical"] for layer in layers} == {True}
 
 
 def test_a_damaged_export_leaves_nothing(api):

@@ -2,7 +2,7 @@ from datetime import datetime, timedelta
 
 from sqlalchemy import update
 
-from layerdiff_server.store import schema
+from layerdiff_server.store.db import schema
 from tests.server.harness import check
 from tests.support.servers import send_frames
 from tests.support.synthetic import synthetic_frames

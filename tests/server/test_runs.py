@@ -3,8 +3,8 @@ from urllib.parse import quote
 
 import pytest
 
-from layerdiff_core import spool
-from layerdiff_core.codec import encode_frame
+from layerdiff_core.format import spool
+from layerdiff_core.format.codec import encode_frame
 from tests.server.harness import check
 from tests.support.servers import send_frames
 from tests.support.synthetic import synthetic_frames

@@ -1,10 +1,11 @@
 import pytest
 from sqlalchemy import func, select, update
 
-from layerdiff_core.codec import encode_frame
 from layerdiff_core.errors import LayerdiffError
+from layerdiff_core.format.codec import encode_frame
 from layerdiff_server.services import Services
-from layerdiff_server.store import retention, schema
+from layerdiff_server.store.db import schema
+from layerdiff_server.store.retention import retention
 from layerdiff_server.store.store import Store
 from tests.server.harness import Api, rich_frame
 from tests.support.servers import send_frames
@@ -28,7 +29,7 @@ def test_frames_live_in_the_bucket_and_leave_with_their_run(
         with api.store.db.read() as connection:
             assert connection.scalar(select(func.count(schema.frames.c.data))) == 0
         assert api.ok("GET", f"runs/{frame.run.id}/tensors")["total"] == 2
-        assert not any("private" in key for key in seaweed.keys(bucket))
+        assert {"private" in key for key in seaweed.keys(bucket)} == {False}
 
         with api.store.db.write() as connection:  # an hour on, the duplicate's upload is swept
             connection.execute(update(schema.loose_objects).values(due_at=0))

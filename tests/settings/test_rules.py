@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from layerdiff_core.globs import Glob
-from layerdiff_core.rules import RuleError, Rules
-from layerdiff_core.steps import Steps
+from layerdiff_core.config.globs import Glob, RuleError
+from layerdiff_core.config.rules import Rules
+from layerdiff_core.config.steps import Steps
 
 MODULES = {
     "": "LlamaForCausalLM",
@@ -26,27 +26,27 @@ def chosen(text):
     return [path for path, cls in MODULES.items() if rules.matches(path, cls)]
 
 
-@pytest.mark.parametrize(
-    ("spellings", "expected"),
-    [
-        (["*", "all", "**"], list(MODULES)),
-        (["", " , ", "layers:99", "proj", "ayers.3"], []),
-        ([DOWN14, "layers.14.mlp.down_proj", "down_proj", "model.layers[14].mlp.*"], [DOWN14]),
-        (["*.mlp", "mlp", "LlamaMLP", "class:LlamaMLP", "class: *mlp", "path:mlp"], [MLP3, MLP14]),
-        (["*.layers.3-7.*", "layers.[0-9].*", "model.layers.?.*"], [MLP3, Q3]),
-        (["layers:3-7", "layer:3", "3-7", "layers 3 - 7", "LAYERS=3..7"], [BLOCK3, MLP3, Q3]),
-        (["layers:14-", "layers:14,20", "layers:[14, 20]", "14, 20,"], [MLP14, DOWN14, EXPERT20]),
-        (["class:Linear", "Linear", "torch.nn.Linear", "type:nn.Linear"], [Q3, DOWN14, HEAD]),
-        (["*.{q,down}_proj", "*_proj", "q_proj down_proj", "q_proj;down_proj"], [Q3, DOWN14]),
-        (["layers:3,14 & Linear", "Linear,!lm_head"], [Q3, DOWN14]),
-        (["!layers:3,14,20", "*, ! *.layers.*"], [ROOT, NORM, HEAD]),
-        (
-            ['\ufeff"model.norm, lm_head,"\r\n', "['model.norm', 'lm_head']", "*Norm\nLM_HEAD"],
-            [NORM, HEAD],
-        ),
-        (["*.lm_head"], [HEAD]),
-    ],
-)
+SPELLINGS = [
+    (["*", "all", "**"], list(MODULES)),
+    (["", " , ", "layers:99", "proj", "ayers.3"], []),
+    ([DOWN14, "layers.14.mlp.down_proj", "down_proj", "model.layers[14].mlp.*"], [DOWN14]),
+    (["*.mlp", "mlp", "LlamaMLP", "class:LlamaMLP", "class: *mlp", "path:mlp"], [MLP3, MLP14]),
+    (["*.layers.3-7.*", "layers.[0-9].*", "model.layers.?.*"], [MLP3, Q3]),
+    (["layers:3-7", "layer:3", "3-7", "layers 3 - 7", "LAYERS=3..7"], [BLOCK3, MLP3, Q3]),
+    (["layers:14-", "layers:14,20", "layers:[14, 20]", "14, 20,"], [MLP14, DOWN14, EXPERT20]),
+    (["class:Linear", "Linear", "torch.nn.Linear", "type:nn.Linear"], [Q3, DOWN14, HEAD]),
+    (["*.{q,down}_proj", "*_proj", "q_proj down_proj", "q_proj;down_proj"], [Q3, DOWN14]),
+    (["layers:3,14 & Linear", "Linear,!lm_head"], [Q3, DOWN14]),
+    (["!layers:3,14,20", "*, ! *.layers.*"], [ROOT, NORM, HEAD]),
+    (
+        ['\ufeff"model.norm, lm_head,"\r\n', "['model.norm', 'lm_head']", "*Norm\nLM_HEAD"],
+        [NORM, HEAD],
+    ),
+    (["*.lm_head"], [HEAD]),
+]
+
+
+@pytest.mark.parametrize(("spellings", "expected"), SPELLINGS)
 def test_what_users_type(spellings, expected):
     assert {text: chosen(text) for text in spellings} == dict.fromkeys(spellings, expected)
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from layerdiff_core import settings
+from layerdiff_core.config import settings
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -28,9 +28,9 @@ def test_sizes(value, monkeypatch):
     [
         (settings.flag, "ENABLE", "maybe"),
         (settings.size, "SPOOL_BYTES", "-1"),
-        (settings.integer, "THIN", "1,5"),
+        (settings.ENVIRONMENT.integer, "THIN", "1,5"),
         (settings.rules, "INCLUDE", "layers:9-1"),
-        (settings.steps, "STEPS", "soon"),
+        (lambda _: settings.steps(), "STEPS", "soon"),
     ],
 )
 def test_a_bad_value_gives_one_warning_and_the_default(read, name, value, monkeypatch, capsys):
@@ -90,7 +90,7 @@ def test_every_setting_is_documented_with_its_default():
 
 
 def test_the_code_and_the_docs_name_only_settings_in_the_table():
-    folders = ("agent", "client", "core", "server")
+    folders = ("agent", "analysis", "cli", "client", "core", "server")
     files = [path for folder in folders for path in (REPOSITORY / folder).rglob("*.py")]
     files += [*(REPOSITORY / "docs").rglob("*.md"), REPOSITORY / "README.md"]
     mention = re.compile(

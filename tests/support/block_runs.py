@@ -16,7 +16,7 @@ from layerdiff_core.events import (
     ModelDescription,
     TokenTexts,
 )
-from layerdiff_core.frame import Frame, RunInfo, StreamInfo
+from layerdiff_core.format.frame import Frame, RunInfo, StreamInfo
 from layerdiff_core.naming import chain_names, seed_name
 from layerdiff_core.records import TOKEN, Call, Layout, Pass, Segment, TensorSpec, TokenFlag
 from layerdiff_core.rows import summarize, summarize_logits
@@ -45,21 +45,23 @@ def set_element(position, channel, value):
     return fault
 
 
-def block_frames(name, faults=None, *, project="default", tags=(), word="w", head="head"):
+def block_frames(
+    name, faults=None, *, project="default", tags=(), word="w", head="head", prompt=PROMPT
+):
     """A prefill and some decode steps of two requests. `word` goes into every text of the run."""
     run = RunInfo(
         id=uuid.uuid4().hex, name=name, project=project, tags=tags, started_at=time.time()
     )
     stream = StreamInfo(id=uuid.uuid4().hex)
-    length = PROMPT + DECODE_STEPS
+    length = prompt + DECODE_STEPS
     table = np.zeros((2, length), TOKEN)
     for sequence, tokens in enumerate(table):
         tokens["id"] = (np.arange(length) + 20 * sequence) % WIDTH
         tokens["position"], tokens["sequence"] = np.arange(length), sequence
         tokens["name"] = chain_names(seed_name(), tokens["id"].tolist())
         tokens["previous"][1:] = tokens["name"][:-1]
-        tokens["flags"][PROMPT:] = TokenFlag.DECODE
-    for step, tokens in enumerate(np.split(table, range(PROMPT, length), axis=1)):
+        tokens["flags"][prompt:] = TokenFlag.DECODE
+    for step, tokens in enumerate(np.split(table, range(prompt, length), axis=1)):
         item = _forward(step, tokens.ravel().copy(), faults or {}, head)
         item.requests, item.context = (f"{word}-first", f"{word}-second"), {word: step % 2}
         events = []
@@ -73,6 +75,24 @@ def block_frames(name, faults=None, *, project="default", tags=(), word="w", hea
         if step == DECODE_STEPS:
             events.append(Goodbye())
         yield Frame(run, stream, step, [item], events)
+
+
+def traffic_frames(name, bad_steps, *, project="default", steps=8, start=None, requests=True):
+    """One prompt, sent again each minute. Every copy rounds differently, and some have a fault."""
+    first = next(block_frames(name, project=project))
+    tokens = first.passes[0].tokens[:PROMPT]
+    start = time.time() - 60 * steps if start is None else start
+    for step in range(steps):
+        rounding = 1 + np.float32(1e-7) * np.random.default_rng(step).integers(
+            0, 2, (PROMPT, WIDTH)
+        )
+        faults = {"blocks.0.norm": lambda hidden, _, by=rounding: (hidden * by).astype(np.float32)}
+        faults |= {KEPT_WHOLE: add_error()} if step in bad_steps else {}
+        item = _forward(0, tokens.copy(), faults, "head")
+        item.step, item.time = step, start + 60 * step
+        item.requests = (f"request-{step}",) if requests else ()
+        events = first.events * (step == 0) + [Goodbye()] * (step == steps - 1)
+        yield Frame(first.run, first.stream, step, [item], events)
 
 
 def _forward(step, tokens, faults, head):

@@ -56,3 +56,18 @@ def watch(page, origin):
     page.on("dialog", lambda dialog: faults.append(f"a script opened {dialog.message!r}"))
     page.on("request", on_request)
     return faults
+
+
+@contextmanager
+def signed_in_page(server):
+    """A page of a new browser. Any console error or outside request fails the test."""
+    from playwright.sync_api import expect
+
+    expect.set_options(timeout=60_000)  # only ends a hang
+    with open_browser() as browser:
+        page = browser.new_page(viewport=LAPTOP, base_url=f"{server.url}/")
+        page.set_default_timeout(60_000)
+        page.request.get("./", params={"token": server.token})
+        faults = watch(page, server.url)
+        yield page
+        assert faults == []

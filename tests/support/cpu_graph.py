@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from layerdiff.capture.hooks.graphs.watch import GraphWatch
-from layerdiff.kernels.copies import COPIES_PER_PROBE, COPY, TABLE_LINES
-from layerdiff.kernels.probes import Probes
+from layerdiff.kernels.graphs.copies import COPIES_PER_PROBE, COPY, TABLE_LINES
+from layerdiff.kernels.graphs.probes import Probes
 
 capturing = []
 

@@ -8,10 +8,10 @@ import warnings
 import torch
 
 from layerdiff import dumper
-from layerdiff_core.codec import decode_frame
-from layerdiff_core.frame import FrameKey
-from layerdiff_core.spool import spooled_frames
-from layerdiff_server.analysis.comparison import Comparison
+from layerdiff_analysis.comparison import Comparison
+from layerdiff_core.format.codec import decode_frame
+from layerdiff_core.format.frame import FrameKey
+from layerdiff_core.format.spool import spooled_frames
 
 
 class SpooledRun:
@@ -46,7 +46,7 @@ def record(store, work, **variables):
         dumper.override_enable(True)
         with torch.inference_mode():
             work()
-        dumper.flush()
+        dumper.close()
     except BaseException:
         traceback.print_exc()
         sys.stderr.flush()

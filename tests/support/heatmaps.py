@@ -26,3 +26,12 @@ def cell_centre(page, module, column):
         box["x"] + box["width"] * (column + 0.5) / len(cells[0]),
         box["y"] + box["height"] * (row_names(page).index(module) + 0.5) / len(cells),
     )
+
+
+def coloured_columns(page):
+    cells = trace(page)
+    return [n for n in range(len(cells[0])) if any(line[n] is not None for line in cells)]
+
+
+def card(page, title):
+    return page.locator(".card", has=page.get_by_role("heading", name=title))

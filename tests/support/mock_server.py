@@ -6,7 +6,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from layerdiff_core.codec import decode_frame
+from layerdiff_core.format.codec import decode_frame
 
 HANG = "hang"
 DISCONNECT = "disconnect"

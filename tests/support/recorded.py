@@ -6,14 +6,13 @@ from dataclasses import dataclass
 import pytest
 
 from layerdiff import dumper
-from layerdiff.capture.state import context, control
-from layerdiff.capture.state.switches import switches
-from layerdiff.capture.state.threads import clock
-from layerdiff.capture.stream import writer
-from layerdiff_core import notices, settings
-from layerdiff_core.codec import decode_frame
+from layerdiff.capture.state import context
+from layerdiff.capture.state.run_state import default_run
+from layerdiff_core import notices
+from layerdiff_core.config import settings
+from layerdiff_core.format.codec import decode_frame
+from layerdiff_core.format.spool import spooled_frames
 from layerdiff_core.records import TokenFlag
-from layerdiff_core.spool import spooled_frames
 
 
 @dataclass
@@ -54,13 +53,12 @@ class Recorded:
 
 
 def reset_agent():
-    dumper.detach()
-    writer.close()
-    switches.override(True)  # it undoes the detach
-    switches.override(None)
-    switches.read_variable()
-    control.reread()
-    clock.reset()
+    dumper.close()
+    run = default_run()
+    run.detached, run.overrides = False, {}
+    run.override(None)
+    run.reread()
+    run.clock.reset()
     context.current.set(())
     notices._warned.clear()
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from layerdiff_core.codec import MEDIA_TYPE, encode_frame
+from layerdiff_core.format.codec import MEDIA_TYPE, encode_frame
 
 
 def free_port():

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from layerdiff_core.codec import encode_frame
 from layerdiff_core.events import Environment, Goodbye, ModelDescription
-from layerdiff_core.frame import Frame, RunInfo, StreamInfo
+from layerdiff_core.format.codec import encode_frame
+from layerdiff_core.format.frame import Frame, RunInfo, StreamInfo
 from layerdiff_core.naming import chain_names, seed_name
 from layerdiff_core.records import TOKEN, Call, Layout, Pass, Segment, TensorSpec
 from layerdiff_core.rows import summarize, summarize_logits

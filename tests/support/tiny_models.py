@@ -78,3 +78,13 @@ def llava():
     model = _built(hf.LlavaForConditionalGeneration, config)
     tokens = torch.cat([ids(3), torch.full((1, 16), 299), ids(9, seed=2) % 298 + 1], dim=1)
     return model, {"input_ids": tokens, "pixel_values": torch.randn(1, 3, 32, 32)}
+
+
+def rounded(model, levels):
+    """A copy whose linear layers' weights are rounded to so many levels each side of zero."""
+    model = copy.deepcopy(model)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            step = module.weight.data.abs().amax(1, keepdim=True) / levels
+            module.weight.data = (module.weight.data / step).round() * step
+    return model

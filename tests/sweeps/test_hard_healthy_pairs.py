@@ -18,6 +18,7 @@ pytestmark = pytest.mark.sweep
         ("flan", 21, "float32", ("bfloat16", "eager")),  # few tokens, all alike
         ("t5", 28, "float32", ("bfloat16", "eager")),  # the start of a massive activation
         ("e5", 24, "float32", ("bfloat16", "eager")),  # attention scores of 400
+        ("dinov2", 61, "float32", ("bfloat16", "eager")),  # attention weights as a second output
     ],
 )
 def test_it_passes(tmp_path, subject, text, baseline, candidate):

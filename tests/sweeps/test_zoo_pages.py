@@ -2,7 +2,7 @@
 
 import pytest
 
-from layerdiff.private_run import private_run
+from layerdiff.recorder.private_run import private_run
 from tests.gates.conftest import fresh_agent  # noqa: F401
 from tests.support.browser import LAPTOP, open_browser, watch
 from tests.support.heatmaps import drawn

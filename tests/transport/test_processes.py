@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 
+from layerdiff_cli import main
 from layerdiff_client import Client
-from layerdiff_client.cli import main
-from layerdiff_core import settings, spool
-from layerdiff_core.codec import decode_frame
+from layerdiff_core.config import settings
+from layerdiff_core.format import spool
+from layerdiff_core.format.codec import decode_frame
 from tests.support.mock_server import HANG, ClosedPort, MockServer
 from tests.support.servers import server, wait_for  # noqa: F401
 

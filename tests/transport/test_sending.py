@@ -12,11 +12,12 @@ import threading
 import pytest
 
 from layerdiff.transport import Outbox
-from layerdiff_client.connection import Address
-from layerdiff_core import settings, spool
-from layerdiff_core.api import Control
-from layerdiff_core.codec import decode_frame
+from layerdiff_core.config import settings
+from layerdiff_core.config.connection import Address
 from layerdiff_core.events import Loss
+from layerdiff_core.format import spool
+from layerdiff_core.format.codec import decode_frame
+from layerdiff_core.models.api import Control
 from tests.support.mock_server import DISCONNECT, HANG, ClosedPort, MockServer, eventually
 from tests.support.requirements import missing
 from tests.support.synthetic import synthetic_frames

@@ -8,10 +8,11 @@ import pytest
 
 from layerdiff.transport import Outbox
 from layerdiff.transport.packing import EVENTS_PER_FRAME, pack
-from layerdiff_core import limits, settings, spool
-from layerdiff_core.api import Control
-from layerdiff_core.codec import decode_frame
+from layerdiff_core.config import settings
 from layerdiff_core.events import CustomMetric, Environment, Goodbye, Loss
+from layerdiff_core.format import limits, spool
+from layerdiff_core.format.codec import decode_frame
+from layerdiff_core.models.api import Control
 from tests.support.mock_server import eventually
 from tests.support.synthetic import synthetic_frames
 

@@ -5,18 +5,53 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from layerdiff.capture.state.switches import switches
-from layerdiff_core.interrupts import pass_on_interrupt
+from layerdiff.capture.model.grid import Grid
+from layerdiff.capture.state.sampling import is_sampled
+from layerdiff.capture.trace.shapes import Axis
 from layerdiff_core.naming import bidirectional_names, chain_names, seed_name
-from layerdiff_core.notices import warn_once
 from layerdiff_core.records import TOKEN, TokenFlag
 from layerdiff_core.rows import Rows
+
+_REMEMBERED = 1 << 16  # sequences that a later block may continue
 
 
 class GivenTokens(NamedTuple):
     table: Rows  # TOKEN, batch × length of them
-    batch: int
-    length: int
+    grid: Grid
+    sampled: NDArray[np.bool_] | None = None  # by sequence, unless all are recorded
+    is_packed: bool = False  # its one batch row holds several sequences
+
+    @property
+    def is_idle(self) -> bool:
+        return self.sampled is not None and not self.sampled.any()
+
+    @property
+    def last_rows(self) -> tuple[Axis, int]:
+        """The axis and row count of a tensor that has a row for each sequence's last token."""
+        if self.is_packed:
+            return Axis("last"), int(self.table["sequence"].max()) + 1
+        return Axis("tail", 1), self.grid.batch
+
+
+class Sampler:
+    """Applies LAYERDIFF_SAMPLE. A request is drawn by its prompt, and its later steps follow."""
+
+    def __init__(self) -> None:
+        self._drawn: dict[int, bool] = {}  # by the name of a sequence's last token
+
+    def draw(self, tokens: GivenTokens, share: float) -> GivenTokens:
+        if share >= 1:
+            return tokens
+        real = tokens.table[tokens.table["flags"] & TokenFlag.PADDING == 0]
+        sampled = np.zeros(int(tokens.table["sequence"].max()) + 1, bool)
+        for sequence in np.unique(real["sequence"]):
+            own = real[real["sequence"] == sequence]
+            drawn = self._drawn.get(int(own["previous"][0]))
+            drawn = is_sampled(own["id"].tolist(), share) if drawn is None else drawn
+            sampled[sequence] = self._drawn[int(own["name"][-1])] = drawn
+        if len(self._drawn) > _REMEMBERED:
+            self._drawn = dict(list(self._drawn.items())[_REMEMBERED // 2 :])
+        return tokens._replace(sampled=sampled)
 
 
 def as_numpy(value: Any) -> NDArray[Any]:
@@ -46,15 +81,4 @@ def given_tokens(ids: Any, mask: Any = None, past: int = 0, causal: bool = True)
         row["name"][kept], row["previous"][kept] = names, [0, *names][: len(names)]
         row["id"][kept], row["position"][kept] = own[kept], np.arange(len(names))
         row["flags"][kept] = TokenFlag.DECODE * is_decode if causal else TokenFlag.BIDIRECTIONAL
-    return GivenTokens(table[:, past:].reshape(-1), len(values), values.shape[1] - past)
-
-
-def tokens_or_warning(ids: Any, mask: Any, past: int, causal: bool) -> GivenTokens | None:
-    if not switches.enabled():
-        return None
-    try:
-        return given_tokens(ids, mask, past, causal)
-    except Exception as error:
-        pass_on_interrupt(error)
-        warn_once("tokens", f"dumper.tokens is ignored: {error}.")
-        return None
+    return GivenTokens(table[:, past:].reshape(-1), Grid(len(values), values.shape[1] - past))

@@ -14,11 +14,12 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils._pytree import tree_leaves
 
-from layerdiff import session
 from layerdiff.capture.hooks import calls, passes
 from layerdiff.capture.hooks.recording import Recording
 from layerdiff.capture.state.threads import using_tape
+from layerdiff.recorder import session
 from layerdiff_core.interrupts import pass_on_interrupt
+from layerdiff_core.notices import warn_once
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -29,7 +30,7 @@ def next_node() -> int:
 
 @dataclass(eq=False)
 class BackwardCall:
-    """It holds no node, since the nodes hold it: both go when the graph does."""
+    """One call's gradients. It holds no autograd node, so it is freed with the graph."""
 
     name: str
     cls: str
@@ -61,7 +62,7 @@ class BackwardPass:
             node.register_prehook(partial(self._enter, call, slot, index, edges[node, index]))
         is_loss = bool(ends) and results[0].ndim == 0
         if is_loss and args and isinstance(args[0], Tensor) and args[0].requires_grad:
-            # The gradient of a loss is 1 in every run, so its input must explain any error.
+            # Record a loss's input too. Its gradient is always 1, which explains no error.
             ends[0][0].register_prehook(partial(self._enter_loss, call, args[0].detach()))
         waiting: list[Any] = list(dict.fromkeys(node for node, _ in ends))
         seen = set(waiting)
@@ -116,7 +117,7 @@ class BackwardPass:
                     _replay(self.outermost)
             except Exception as error:  # it would surface in the host's backward()
                 pass_on_interrupt(error)
-                session.warn_once("backward", f"A backward pass is not recorded: {error!r}.")
+                warn_once("backward", f"A backward pass is not recorded: {error!r}.")
             finally:
                 passes.end(opened, None)
 
@@ -137,7 +138,7 @@ def _replay(siblings: list[BackwardCall]) -> None:
 
 
 def _edge_of(call: BackwardCall, result: Tensor) -> tuple[Any, int]:
-    """A later write in place bypasses a view's own node, but not that of the tensor it views."""
+    """A result's autograd edge. A view uses its base's, which a write in place still passes."""
     base = result._base
     is_own = base is not None and _made_by(call, base.grad_fn) and base.numel() == result.numel()
     if base is not None and is_own and base.is_contiguous() and result.is_contiguous():

@@ -2,14 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
 from torch.nn import Module
 
 from layerdiff.capture.model.module_info import uncompiled_path
+from layerdiff_core.config.rules import Rules
 from layerdiff_core.notices import closest, warn_once
-from layerdiff_core.rules import Rules
 
 _FULL_MODULE = re.compile(r"module\.(?:(.*)\.)?[^.]+\.(?:forward|backward)(?:\.\d+)?")
 _FULL_OPERATOR = re.compile(
@@ -26,6 +26,9 @@ class ChosenBy(Rules):
 
     def matches(self, path: str, cls: str = "") -> bool:
         return self._test(path, cls)
+
+    def unmatched(self, modules: Sequence[tuple[str, str]]) -> list[str]:
+        return []  # the debugger checks the names in its own config
 
     def __bool__(self) -> bool:
         return True

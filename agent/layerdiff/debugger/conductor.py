@@ -7,11 +7,8 @@ from contextlib import ExitStack
 from torch.nn import Module
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from layerdiff import session
-from layerdiff.capture.model import parallel
-from layerdiff.capture.state import control
-from layerdiff.capture.state.switches import switches
-from layerdiff.capture.state.threads import clock
+from layerdiff.capture.state import control, launch
+from layerdiff.capture.state.run_state import default_run
 from layerdiff.capture.stream import writer
 from layerdiff.capture.stream.unseen import report_unseen
 from layerdiff.debugger import discovery
@@ -23,10 +20,7 @@ from layerdiff.debugger.gradients import GradientMonitor
 from layerdiff.debugger.tracker import Tracker
 from layerdiff.debugger.watchlist import Watchlist
 from layerdiff.debugger.window import Window
-from layerdiff_core import settings
 from layerdiff_core.naming import seed_name
-
-_RUN_VARIABLE = settings.PREFIX + "RUN"
 
 
 class Conductor:
@@ -34,6 +28,7 @@ class Conductor:
 
     def __init__(self, config: Config, on_batch: Callable[[], None]) -> None:
         self.config = config
+        self.run = default_run()
         self.step = 0
         self.watchlist = Watchlist(config)
         self._undo = ExitStack()
@@ -60,15 +55,15 @@ class Conductor:
             return
         if self._benchmark:
             if self._wants(self.step):
-                switches.set_attached(True)
+                self.run.attached = True
                 self._for_each_model(self._benchmark.start)
             return
         if self.config.level == "debug" or not self._wants_rank():
             return
-        # A model is followed in the steps that are left out too, for its tokens' names.
+        # Follow the models in unrecorded steps too, since later token names depend on them.
         self._for_each_model(self.watchlist.add)
         if self._wants(self.step):
-            switches.set_attached(True)
+            self.run.attached = True
             self._window = window
             self._track()
 
@@ -76,17 +71,17 @@ class Conductor:
         was_recording = self._window is not None
         self._end_window()
         if was_recording:
-            session.flush(0)
+            writer.flush(0)
 
     def next_step(self) -> None:
         self.stop()
-        clock.advance()
+        self.run.clock.advance()
         self.set_step(self.step + 1)
 
     def set_step(self, step: int) -> None:
         self.step = step
         # Once weights change, equal tokens give equal rows only within one step.
-        switches.set_salt(seed_name("training", step) if self._trains else 0)
+        self.run.salt = seed_name("training", step) if self._trains else 0
 
     def next_batch(self) -> None:
         if self._had_batch:
@@ -98,7 +93,7 @@ class Conductor:
         if self._monitor is None:
             self._monitor = GradientMonitor(self.config, self._wants, self.step)
             self._undo.callback(self._monitor.close)
-        switches.set_attached(switches.attached or self._wants_rank())
+        self.run.attached |= self._wants_rank()
         self._monitor.watch(model)
 
     def begin_unit(self, module: Module, name: str) -> None:
@@ -106,8 +101,8 @@ class Conductor:
             self.watchlist.begin_unit(module, name)
 
     def can_save(self) -> bool:
-        """At level debug a value needs no start()."""
-        switches.set_attached(switches.attached or self._is_open())
+        """Whether `save` records now. At level debug it needs no start()."""
+        self.run.attached |= self._is_open()
         return self._is_open()
 
     def close(self) -> None:
@@ -118,11 +113,12 @@ class Conductor:
     def _track(self) -> None:
         has_operators = self.config.level != "L0"
         if self._given and all(hasattr(model, "_orig_mod") for model in self._given):
-            # The hooks would see nothing there, and torch would warn of them.
+            # Start no tracker, since it cannot see inside compiled code.
             if has_operators:
                 report_unseen(
                     "The operators of a compiled model are not recorded.",
                     "Run it uncompiled, or use level L0.",
+                    blocks=False,
                 )
         elif has_operators or self.config.records("backward"):
             self._tracker = Tracker(self.config, self.watchlist, not self._given)
@@ -152,29 +148,30 @@ class Conductor:
         return step in self.config.step and self._wants_rank()
 
     def _wants_rank(self) -> bool:
-        return self.config.dump_enable and parallel.rank_and_world_size()[0] in self.config.rank
+        return self.config.dump_enable and launch.rank_and_world_size()[0] in self.config.rank
 
     def _after_optimizer(self, *_: object) -> None:
         self._trains = True
 
     def _name_the_run(self) -> None:
-        """Through the variable, so that child processes and the other ranks join the same run."""
-        folder = self.config.dump_path
+        folder, settings = self.config.dump_path, self.run.settings
         if folder is not None and not settings.given("RUN"):
-            os.environ[_RUN_VARIABLE] = os.path.basename(os.path.abspath(folder))
-            self._undo.callback(os.environ.pop, _RUN_VARIABLE, None)
-        writer.follow_environment()
+            name = os.path.basename(os.path.abspath(folder))
+            self.run.settings = settings.but(RUN=name)
+            self._undo.callback(setattr, self.run, "settings", settings)
+            if self.run.variable():  # child processes record too, and join the run by its name
+                os.environ["LAYERDIFF_RUN"] = name
+                self._undo.callback(os.environ.pop, "LAYERDIFF_RUN", None)
+        writer.follow_settings(self.run)
+        if writer.existing(self.run) is None:  # earlier passes belong to no run
+            self.run.clock.reset()
 
     def _take_over_capture(self) -> None:
         config = self.config
         whole = ["*"] if config.task == "tensor" else [*map(as_rule, config.tensor_list)]
-        full = ",".join([*whole, settings.given("FULL") or ""]) if whole else None
+        full = ",".join([*whole, self.run.settings.given("FULL") or ""]) if whole else None
         control.override(full=full, full_on_nan=config.task == "overflow_check" or None)
-        switches.set_gate(self._is_open)
-        clock.use()
-        self._undo.callback(_release_capture)
-
-
-def _release_capture() -> None:
-    control.override(full=None, full_on_nan=None)
-    switches.set_gate(None)
+        self.run.set_gate(self._is_open)
+        self.run.clock.use()
+        self._undo.callback(control.override, full=None, full_on_nan=None)
+        self._undo.callback(self.run.set_gate, None)

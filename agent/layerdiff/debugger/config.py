@@ -1,120 +1,53 @@
 """msprobe's config.json and the debugger's arguments, as one checked `Config`."""
 
-import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from layerdiff_core.errors import LayerdiffError
-from layerdiff_core.interrupts import pass_on_interrupt
-from layerdiff_core.lenient_json import ConfigError, read_object
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    FiniteFloat,
+    NonNegativeInt,
+    PlainValidator,
+    ValidationError,
+)
+
+from layerdiff_core.config.json_files import ConfigError, read_object
+from layerdiff_core.config.steps import Steps
+from layerdiff_core.config.typed_text import clean, clean_list
 from layerdiff_core.notices import closest, warn_once
-from layerdiff_core.steps import Steps
-from layerdiff_core.typed_text import clean, clean_list, parse_flag, parse_integer
 
 TASKS = ("statistics", "tensor", "overflow_check", "grad_probe", "free_benchmark")
 LEVELS = ("L0", "L1", "mix", "debug")
 DATA_MODES = ("all", "forward", "backward", "input", "output")
 PERTURBATIONS = (
-    "improve_precision",
-    "add_noise",
-    "bit_noise",
-    "change_value",
-    "no_change",
-    "to_cpu",
-)
-EVERY = Steps.parse("")
+    "improve_precision", "add_noise", "bit_noise", "change_value", "no_change", "to_cpu",
+)  # fmt: skip
 
 _REPLACED_TASKS = {"run_ut": "layerdiff.check_ops", "acc_check": "layerdiff.check_ops"}
 
-
-@dataclass(frozen=True)
-class Config:
-    """The fields have msprobe's names, and those of a task's section are laid among the rest."""
-
-    task: str = "statistics"
-    dump_path: Path | None = None
-    level: str = "L0"
-    rank: Steps = EVERY
-    step: Steps = EVERY
-    enable_dataloader: bool = False
-    dump_enable: bool = True
-    list: tuple[str, ...] = ()
-    scope: tuple[str, ...] = ()
-    data_mode: tuple[str, ...] = ()
-    tensor_list: tuple[str, ...] = ()
-    param_list: tuple[str, ...] = ()
-    bounds: tuple[float, ...] = (-1.0, 0.0, 1.0)
-    pert_mode: str = "improve_precision"
-    handler_type: str = "check"
-    fuzz_stage: str = "forward"
-    if_preheat: bool = False
-    preheat_step: int = 15
-
-    def records(self, mode: str) -> bool:
-        """Whether `data_mode` asks for "forward", "backward", "input" or "output"."""
-        pair = {"forward", "backward"} if mode.endswith("ward") else {"input", "output"}
-        return "all" in self.data_mode or mode in self.data_mode or not pair & {*self.data_mode}
-
-
-def load_config(path: str | os.PathLike[str] | None, **arguments: object) -> Config:
-    """Arguments that are not None win over the file."""
-    source = "PrecisionDebugger" if path is None else clean(os.fspath(path))
-    content = {} if path is None else read_object(Path(source).expanduser())
-    common = _known(content, [*_COMMON, *_SECTIONS, *_NO_EFFECT, *_REPLACED_TASKS], source)
-    given = {key: value for key, value in arguments.items() if value is not None}
-    values = _parse({key: common[key] for key in common if key not in given}, _COMMON, source)
-    values |= _parse(given, _COMMON, "PrecisionDebugger")
-
-    task = values.get("task", Config.task)
-    section = common.get(task) or {}
-    if not isinstance(section, dict):
-        raise ConfigError(f'{source}: {task} must be an object, such as {{"list": []}}.')
-    place = f"{source}, in {task}"
-    section = _known(section, [*_SECTIONS[task], *_NO_EFFECT_IN_SECTIONS], place)
-    values |= _parse(section, _SECTIONS[task], place)
-    if task == "free_benchmark" and clean(str(section.get("fuzz_device"))).lower() == "cpu":
-        values.setdefault("pert_mode", "to_cpu")
-    return Config(**values)
-
-
-def _known(given: Mapping[str, Any], names: list[str], source: str) -> dict[str, Any]:
-    """By the keys' proper spelling. An unknown key gets a warning."""
-    by_letters = {_letters(name): name for name in names}
-    known: dict[str, Any] = {}
-    for key, value in given.items():
-        if name := by_letters.get(_letters(key)):
-            if known.setdefault(name, value) != value:
-                raise ConfigError(f"{source}: {name} is given twice, with different values.")
-        elif not key.startswith(("_", "$", "//", "#")):  # JSON's stand-ins for comments
-            homes = [task for task, keys in _SECTIONS.items() if _spelled(key, keys)]
-            if _spelled(key, _COMMON):
-                fix = "It belongs at the top level."
-            elif homes:
-                fix = f"It belongs under {' or '.join(homes)}."
-            else:
-                guess = closest(key, names)
-                fix = f"Closest: {guess}." if guess else "docs/debugger.md lists the keys."
-            message = f"{source}: the key {key[:100]!r} is unknown here and is ignored. {fix}"
-            warn_once(message, message)
-    return known
-
-
-def _parse(
-    given: Mapping[str, Any], parsers: Mapping[str, Callable[[Any], Any]], source: str
-) -> dict[str, Any]:
-    values = {}
-    for key, value in given.items():
-        if key in parsers and value is not None and clean(str(value)):
-            try:
-                values[key] = parsers[key](value)
-            except LayerdiffError as error:
-                raise ConfigError(f"{source}: {key} is {repr(value)[:100]}. {error}") from None
-    return values
+_COMMON = ("task", "dump_path", "level", "rank", "step", "enable_dataloader", "dump_enable")
+_SECTIONS = {
+    "statistics": ("list", "scope", "data_mode", "tensor_list"),
+    "tensor": ("list", "scope", "data_mode"),
+    "overflow_check": ("list", "scope", "data_mode"),
+    "grad_probe": ("param_list", "bounds"),
+    "free_benchmark": (
+        "list", "scope", "pert_mode", "handler_type", "fuzz_stage", "if_preheat", "preheat_step",
+    ),
+}  # fmt: skip
+# msprobe's keys for what layerdiff always does, such as hashing and not waiting for the device.
+_NO_EFFECT = ("async_dump", "extra_info", "precision", "risk_level")
+_NO_EFFECT_IN_SECTIONS = (
+    "summary_mode", "file_format", "check_mode", "overflow_nums", "grad_level", "fuzz_device",
+    "fuzz_level", "max_sample",
+)  # fmt: skip
 
 
 def _letters(word: str) -> str:
@@ -153,75 +86,111 @@ def _steps(value: Any) -> Steps:
 
 
 def _names(value: Any) -> tuple[str, ...]:
-    if not all(isinstance(item, (str, int)) for item in _items(value)):
-        raise ConfigError('Write a list of names, such as ["mlp", "self_attn"].')
+    if not all(isinstance(item, (str, int, float)) for item in _items(value)):
+        raise ConfigError('Write a plain list, such as ["mlp", "self_attn"].')
     text = clean_list(",".join(map(str, _items(value))))
     names = (name.strip() for name in re.findall(r"(?:\{[^{}]*\}|[^,;])+", text))
     return tuple(name for name in names if name)
 
 
-def _scope(value: Any) -> tuple[str, ...]:
-    if len(names := _names(value)) > 2:
+def _at_most_two(names: tuple[str, ...]) -> tuple[str, ...]:
+    if len(names) > 2:
         raise ConfigError("Write the first and the last name of the range, and no others.")
     return names
 
 
-def _data_modes(value: Any) -> tuple[str, ...]:
-    return tuple(_one_of(DATA_MODES, name) for name in _names(value))
+def _word(*names: str) -> BeforeValidator:
+    return BeforeValidator(partial(_one_of, names))
 
 
-def _bounds(value: Any) -> tuple[float, ...]:
+_Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+_Steps = Annotated[Steps, PlainValidator(_steps)]
+
+
+class Config(BaseModel):
+    """The fields have msprobe's names, and those of a task's section are laid among the rest."""
+
+    model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True)
+
+    task: Annotated[str, BeforeValidator(_task)] = "statistics"
+    dump_path: Annotated[Path, AfterValidator(Path.expanduser)] | None = None
+    level: Annotated[str, _word(*LEVELS)] = "L0"
+    rank: _Steps = Steps.parse("")
+    step: _Steps = Steps.parse("")
+    enable_dataloader: bool = False
+    dump_enable: bool = True
+    list: _Names = ()
+    scope: Annotated[_Names, AfterValidator(_at_most_two)] = ()
+    data_mode: Annotated[
+        tuple[Annotated[str, _word(*DATA_MODES)], ...], BeforeValidator(_names)
+    ] = ()
+    tensor_list: _Names = ()
+    param_list: _Names = ()
+    bounds: Annotated[
+        tuple[FiniteFloat, ...],
+        BeforeValidator(_names),
+        AfterValidator(lambda bounds: tuple(sorted(set(bounds)))),
+    ] = (-1.0, 0.0, 1.0)
+    pert_mode: Annotated[str, _word(*PERTURBATIONS)] = "improve_precision"
+    handler_type: Annotated[str, _word("check", "fix")] = "check"
+    fuzz_stage: Annotated[str, _word("forward", "backward")] = "forward"
+    if_preheat: bool = False
+    preheat_step: NonNegativeInt = 15
+
+    def records(self, mode: str) -> bool:
+        """Whether `data_mode` asks for "forward", "backward", "input" or "output"."""
+        pair = {"forward", "backward"} if mode.endswith("ward") else {"input", "output"}
+        return "all" in self.data_mode or mode in self.data_mode or not pair & {*self.data_mode}
+
+
+def load_config(path: str | os.PathLike[str] | None, **arguments: object) -> Config:
+    """Arguments that are not None win over the file."""
+    source = "PrecisionDebugger" if path is None else clean(os.fspath(path))
+    content = {} if path is None else read_object(Path(source).expanduser())
+    common = _known(content, [*_COMMON, *_SECTIONS, *_NO_EFFECT, *_REPLACED_TASKS], source)
+    given = {key: value for key, value in arguments.items() if value is not None}
+    from_file = {key: common[key] for key in _COMMON if key in common and key not in given}
+    _checked(from_file, source)
+    values = from_file | given
+    task = _checked(values, "PrecisionDebugger").task
+    section = common.get(task) or {}
+    if not isinstance(section, dict):
+        raise ConfigError(f'{source}: {task} must be an object, such as {{"list": []}}.')
+    place = f"{source}, in {task}"
+    section = _known(section, [*_SECTIONS[task], *_NO_EFFECT_IN_SECTIONS], place)
+    if task == "free_benchmark" and clean(str(section.get("fuzz_device"))).lower() == "cpu":
+        section["pert_mode"] = section.get("pert_mode") or "to_cpu"
+    return _checked(values | section, place)
+
+
+def _checked(given: Mapping[str, Any], source: str) -> Config:
+    """A blank value means the default."""
+    values = {key: clean(each) if isinstance(each, str) else each for key, each in given.items()}
     try:
-        bounds = {float(name) for name in _names(list(map(str, _items(value))))}
-    except ValueError as error:
-        pass_on_interrupt(error)
-        bounds = {math.nan}
-    if not all(map(math.isfinite, bounds)):
-        raise ConfigError("Write finite numbers, such as [-1, 0, 1].")
-    return tuple(sorted(bounds)) or Config.bounds
+        values = {key: each for key, each in values.items() if each not in (None, "", [])}
+        return Config.model_validate(values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key, cause = str(fault["loc"][0]), fault.get("ctx", {}).get("error", f"{fault['msg']}.")
+        raise ConfigError(f"{source}: {key} is {repr(given[key])[:100]}. {cause}") from None
 
 
-def _folder(value: Any) -> Path:
-    if not isinstance(value, (str, os.PathLike)):
-        raise ConfigError('Write a path, such as "dumps/baseline".')
-    return Path(clean(os.fspath(value))).expanduser()
-
-
-def _flag(value: Any) -> bool:
-    return parse_flag(str(value))
-
-
-def _count(value: Any) -> int:
-    return parse_integer(_whole(value))
-
-
-_COMMON: dict[str, Callable[[Any], Any]] = {
-    "task": _task,
-    "dump_path": _folder,
-    "level": partial(_one_of, LEVELS),
-    "rank": _steps,
-    "step": _steps,
-    "enable_dataloader": _flag,
-    "dump_enable": _flag,
-}
-_CHOICE: dict[str, Callable[[Any], Any]] = {"list": _names, "scope": _scope}
-_SECTIONS: dict[str, dict[str, Callable[[Any], Any]]] = {
-    "statistics": {**_CHOICE, "data_mode": _data_modes, "tensor_list": _names},
-    "tensor": {**_CHOICE, "data_mode": _data_modes},
-    "overflow_check": {**_CHOICE, "data_mode": _data_modes},
-    "grad_probe": {"param_list": _names, "bounds": _bounds},
-    "free_benchmark": {
-        **_CHOICE,
-        "pert_mode": partial(_one_of, PERTURBATIONS),
-        "handler_type": partial(_one_of, ("check", "fix")),
-        "fuzz_stage": partial(_one_of, ("forward", "backward")),
-        "if_preheat": _flag,
-        "preheat_step": _count,
-    },
-}
-# msprobe's keys for what layerdiff always does, such as hashing and not waiting for the device.
-_NO_EFFECT = ("async_dump", "extra_info", "precision", "risk_level")
-_NO_EFFECT_IN_SECTIONS = (
-    "summary_mode", "file_format", "check_mode", "overflow_nums", "grad_level", "fuzz_device",
-    "fuzz_level", "max_sample",
-)  # fmt: skip
+def _known(given: Mapping[str, Any], names: list[str], source: str) -> dict[str, Any]:
+    """By the keys' proper spelling. An unknown key gets a warning."""
+    by_letters = {_letters(name): name for name in names}
+    known: dict[str, Any] = {}
+    for key, value in given.items():
+        if name := by_letters.get(_letters(key)):
+            if known.setdefault(name, value) != value:
+                raise ConfigError(f"{source}: {name} is given twice, with different values.")
+        elif not key.startswith(("_", "$", "//", "#")):  # such keys serve as comments
+            homes = [task for task, keys in _SECTIONS.items() if _spelled(key, keys)]
+            if _spelled(key, _COMMON):
+                fix = "It belongs at the top level."
+            elif homes:
+                fix = f"It belongs under {' or '.join(homes)}."
+            else:
+                guess = closest(key, names)
+                fix = f"Closest: {guess}." if guess else "docs/debugger.md lists the keys."
+            warn_once(f"{source}: the key {key[:100]!r} is unknown here and is ignored. {fix}")
+    return known

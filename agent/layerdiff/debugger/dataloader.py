@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from layerdiff import session
+from layerdiff.recorder import session
 
 
 def on_each_batch(callback: Callable[[], None]) -> Callable[[], None]:

@@ -5,8 +5,8 @@ from weakref import WeakSet
 
 from torch.nn import Module
 
-from layerdiff import session
 from layerdiff.capture.model import models
+from layerdiff.recorder import session
 
 # Capture announces a model once, so this outlives any one debugger.
 _found: WeakSet[Module] = WeakSet()

@@ -4,9 +4,9 @@ from contextlib import ExitStack
 
 from torch.nn import Module
 
-from layerdiff.checks import Check, perturb
 from layerdiff.debugger import choice
 from layerdiff.debugger.config import Config
+from layerdiff.tools.checks import Check, perturb
 
 LOG_NAME = "free_benchmark.csv"
 

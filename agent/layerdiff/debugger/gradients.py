@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from layerdiff import session
+from layerdiff.capture.stream import writer
 from layerdiff.debugger.choice import matches_any
 from layerdiff.debugger.config import Config
 from layerdiff.kernels import fingerprint
 from layerdiff.kernels.tensors import isolated, plain
 from layerdiff_core.events import GradientSummary
-from layerdiff_core.interrupts import pass_on_interrupt
+from layerdiff_core.notices import warning_of_errors
 
 # Two runs' signs compare only while these stay as they are.
 SIGN_SAMPLE = 4096
@@ -58,11 +58,9 @@ class GradientMonitor:
                     self._report(prefix + name, step, gradient)
 
     def _report(self, name: str, step: int, gradient: Tensor) -> None:
-        try:
-            session.emit(summarize_gradient(name, step, gradient, self._config.bounds))
-        except Exception as error:  # training goes on whatever happens here
-            pass_on_interrupt(error)
-            session.warn_once("gradient", f"The gradient of {name} is not recorded: {error}")
+        # Training goes on whatever happens here.
+        with warning_of_errors("gradient", f"The gradient of {name} is not recorded"):
+            writer.emit(summarize_gradient(name, step, gradient, self._config.bounds))
 
 
 @isolated
@@ -95,7 +93,7 @@ def summarize_gradient(
 
 
 def _sign_places(size: int) -> "np.ndarray[tuple[int], np.dtype[np.int64]]":
-    """An even stride could line up with the row length, and sample one column."""
+    """Scattered places. An even stride could match the row length and sample one column."""
     if size <= SIGN_SAMPLE:
         return np.arange(size, dtype=np.int64)
     scattered = (np.arange(SIGN_SAMPLE, dtype=np.uint64) * _GOLDEN) >> np.uint64(11)

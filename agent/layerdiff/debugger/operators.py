@@ -1,7 +1,7 @@
 """Sees torch's functions and tensor methods, under the names by which model code calls them."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from layerdiff.capture.hooks import calls
 from layerdiff.debugger.backward import BackwardCall, next_node
 from layerdiff.debugger.choice import operator_name
+from layerdiff.rerun.structure import tensors_in
 from layerdiff_core.interrupts import pass_on_interrupt
 
 # Attribute access, bookkeeping, changes of shape in place, and uninitialized memory.
@@ -37,12 +38,12 @@ class Observer(Protocol):
 
 
 class OperatorMode(TorchFunctionMode):
-    """With no observer it passes calls through, for no thread can take it off another's stack."""
+    """With no observer it passes calls through. It may stay on other threads' stacks of modes."""
 
     observer: Observer | None = None
 
     def enter_here(self) -> bool:
-        """False if this thread has it already."""
+        """Put this mode on the thread's stack. False if it is there already."""
         stack = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
         if any(mode is self for mode in stack):
             return False
@@ -50,7 +51,7 @@ class OperatorMode(TorchFunctionMode):
         return True
 
     def leave_here(self) -> None:
-        """The host may have entered modes of its own since, and they stay."""
+        """Take this mode off the thread's stack, and keep any that the host has entered since."""
         count = torch._C._len_torch_function_stack()
         for mode in reversed([torch._C._pop_torch_function_stack() for _ in range(count)]):
             if mode is not self:
@@ -67,7 +68,7 @@ class OperatorMode(TorchFunctionMode):
         if torch.compiler.is_compiling() or observer is None or not observer.sees_operators():
             return func(*args, **kwargs)
         name, in_place = _read_name(getattr(func, "__name__", ""))
-        given = _tensors([*args, *kwargs.values()]) if name else []
+        given = tensors_in((args, kwargs)) if name else []
         if all(isinstance(tensor, Parameter) for tensor in given):
             return func(*args, **kwargs)
 
@@ -77,7 +78,7 @@ class OperatorMode(TorchFunctionMode):
         writes = in_place or bool(kwargs.get("inplace")) or kwargs.get("out") is not None
         if not writes:
             result = func(*args, **kwargs)
-        computes = _has_floats(given) if writes else _is_computed(_tensors([result]), given)
+        computes = _has_floats(given) if writes else _is_computed(tensors_in(result), given)
         chosen = observer.choose_operator(name) if computes else None
         if chosen and observer.records_forward:
             read = (None, *args[1:]) if name in _OVERWRITING else args
@@ -101,11 +102,6 @@ def _read_name(spelling: str) -> tuple[str, bool]:
     spelling = spelling.partition(".")[0]  # an overload, such as add_.Tensor
     name = "" if _LEFT_OUT.fullmatch(spelling) else operator_name(spelling)
     return name, bool(_IN_PLACE.fullmatch(spelling))
-
-
-def _tensors(values: Iterable[Any]) -> list[Tensor]:
-    groups = (value if isinstance(value, (list, tuple)) else (value,) for value in values)
-    return [each for group in groups for each in group if isinstance(each, Tensor)]
 
 
 def _has_floats(tensors: list[Tensor]) -> bool:

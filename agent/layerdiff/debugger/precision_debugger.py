@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
+import torch
 from torch.nn import Module
 
-from layerdiff.capture.state.threads import clock
 from layerdiff.debugger.conductor import Conductor
 from layerdiff.debugger.config import load_config
-from layerdiff.dumping import dumper
+from layerdiff.nested import named_leaves
+from layerdiff.recorder.dumping import dumper
 from layerdiff_core.errors import LayerdiffError
 
 _lock = threading.RLock()
@@ -81,7 +81,7 @@ class PrecisionDebugger:
             raise ValueError(f"The step is {step!r}. Give a whole number, 0 or more.")
         with _current() as conductor:
             conductor.set_step(step)
-            clock.step = step
+            conductor.run.clock.step = step
 
     @staticmethod
     def save(variable: Any, name: str, save_backward: bool = True) -> None:
@@ -91,7 +91,7 @@ class PrecisionDebugger:
             return
         dumper.dump(name, variable)
         if save_backward:
-            for path, tensor in _tensors_in(variable, name):
+            for path, tensor in named_leaves(variable, torch.is_tensor, name, mappings=Mapping):
                 dumper.dump_grad(path, tensor)
 
     @staticmethod
@@ -145,14 +145,6 @@ def _modules(model: object) -> list[Module]:
                 "Pass the model that it holds."
             )
     return given
-
-
-def _tensors_in(value: object, path: str, depth: int = 0) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield path, value
-    elif isinstance(value, (Mapping, list, tuple)) and depth < 4:
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _tensors_in(item, f"{path}.{key}", depth + 1)
 
 
 def _after_fork() -> None:

@@ -1,26 +1,25 @@
 """Follows the running modules between start() and stop(), for operators and backward passes."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn import Module
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from layerdiff import session
 from layerdiff.capture.state.threads import thread
 from layerdiff.debugger import operators
 from layerdiff.debugger.backward import BackwardCall, BackwardPass, next_node
 from layerdiff.debugger.choice import OperatorChoice
 from layerdiff.debugger.config import Config
 from layerdiff.debugger.watchlist import Role, Watchlist
-from layerdiff_core.interrupts import pass_on_interrupt
+from layerdiff.recorder import session
+from layerdiff_core.notices import warning_of_errors
 
 
 @dataclass(slots=True)
 class _Running:
-    module: Module
     path: str
     role: Role
     backward: BackwardCall | None
@@ -34,8 +33,6 @@ class _ThreadState(threading.local):
 
 
 class Tracker:
-    """Its hooks are global ones: a module's own would turn off torch's fused transformer layers."""
-
     def __init__(self, config: Config, watchlist: Watchlist, outside_models: bool) -> None:
         self._config, self._watchlist = config, watchlist
         self.records_forward = config.records("forward")
@@ -43,10 +40,7 @@ class Tracker:
         self._has_operators = config.level in ("L1", "mix")
         self._operators = OperatorChoice(config.list, config.scope)
         self._here = _ThreadState()
-        self._handles = [
-            register_module_forward_pre_hook(self._before),
-            register_module_forward_hook(self._after, always_call=True),
-        ]
+        self._is_open, self._stop_observing = True, session.observe(self._observe)
         if self._has_operators:
             operators.mode.observer = self
             self._here.keeps_mode = outside_models
@@ -54,9 +48,8 @@ class Tracker:
                 operators.mode.enter_here()
 
     def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        self._handles = []
+        self._is_open = False
+        self._stop_observing()
         operators.mode.observer = None
         operators.mode.leave_here()
 
@@ -81,24 +74,20 @@ class Tracker:
         here = self._here
         if here.backward is None or (here.backward.has_run and not here.running):
             here.backward = BackwardPass(self._wants_backward)
-        try:
+        # This uses autograd's private numbering of nodes.
+        with warning_of_errors("backward", "A backward pass is not recorded"):
             here.backward.follow(call, args, output)
-        except Exception as error:  # it leans on autograd's private numbering of nodes
-            pass_on_interrupt(error)
-            session.warn_once("backward", f"A backward pass is not recorded: {error!r}.")
         parent = next((each.backward for each in reversed(here.running) if each.backward), None)
         (parent.children if parent else here.backward.outermost).append(call)
 
     def _wants_backward(self) -> bool:
         self.saw_backward = True
-        return bool(self._handles)
+        return self._is_open
 
-    def _before(self, module: Module, args: Any) -> None:
-        if torch.compiler.is_compiling() or not thread.tape:
-            return
-        info, role = thread.tape.infos.get(id(module)), self._watchlist.role(module)
-        if info is None or role is None:
-            return
+    def _observe(self, module: Module, call: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        info = thread.tape.infos.get(id(module)) if thread.tape else None
+        if info is None or (role := self._watchlist.role(module)) is None:
+            return call()
         here = self._here
         if not here.running:
             if here.backward is not None and here.backward.has_run:
@@ -109,15 +98,14 @@ class Tracker:
         inside_unit = any(each.role.is_unit for each in here.running)
         if role.is_unit or (role.recorded and not inside_unit):
             backward = BackwardCall(info.path, info.cls, next_node())
-        here.running.append(_Running(module, info.path, role, backward))
-
-    def _after(self, module: Module, args: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or not thread.tape:
-            return
-        here = self._here
-        if not here.running or here.running[-1].module is not module:
-            return
-        if (backward := here.running.pop().backward) is not None:
-            self.follow_backward(backward, args, output)
-        if self._has_operators and not here.running and not here.keeps_mode:
-            operators.mode.leave_here()
+        outer, output = here.running, None
+        try:
+            here.running = [*outer, _Running(info.path, role, backward)]
+            output = call()
+        finally:
+            here.running = outer
+            if backward is not None:
+                self.follow_backward(backward, args, output)
+            if self._has_operators and not outer and not here.keeps_mode:
+                operators.mode.leave_here()
+        return output

@@ -8,11 +8,11 @@ from torch.nn import Module
 from layerdiff.capture.model import models
 from layerdiff.capture.model.inspection import uncompiled
 from layerdiff.capture.state import control
-from layerdiff.capture.state.switches import switches
+from layerdiff.capture.state.run_state import current_run
 from layerdiff.capture.state.weak import ByIdentity
 from layerdiff.debugger import choice
 from layerdiff.debugger.config import Config
-from layerdiff.dumping import dumper
+from layerdiff.recorder.dumping import dumper
 
 
 class Role(NamedTuple):
@@ -46,7 +46,7 @@ class Watchlist:
         recorded = set()
         for module, (path, cls) in modules.items():
             allowed = path in in_scope
-            allowed &= models.is_chosen(path, cls, variables.include, variables.exclude)
+            allowed &= control.is_chosen(path, cls, variables.include, variables.exclude)
             listed = allowed and (not config.list or choice.matches_any(config.list, path, cls))
             role = Role(allowed, listed, listed and config.level != "L1")
             self._roles.set(module, role)
@@ -55,7 +55,7 @@ class Watchlist:
         for name in config.list if config.level == "L0" else ():
             if not any(choice.module_test(name)(*module) for module in modules.values()):
                 choice.warn_of_no_match("list", name, (path for path, _ in modules.values()))
-        recorded = recorded or {""}  # a pass needs a call to stand on
+        recorded = recorded or {""}  # record the root at least, since a pass needs a call
         dumper.attach(model)
         _reattach(model, models.Attachment(choice.ChosenBy(lambda path, cls: path in recorded)))
 
@@ -72,7 +72,7 @@ class Watchlist:
             self.end_unit()
         for model in list(self._roots):
             _reattach(model, None)
-        switches.set_attached(bool(models.attachments.by_id))
+        current_run().attached = bool(models.attached_to(current_run()))
 
 
 def _reattach(module: Module, attachment: models.Attachment | None) -> None:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from layerdiff import session
 from layerdiff.capture.hooks import passes
-from layerdiff_core.lenient_json import ConfigError
+from layerdiff.recorder import session
+from layerdiff_core.config.json_files import ConfigError
 
 
 class Window:
@@ -18,7 +18,7 @@ class Window:
     def is_open(self) -> bool:
         if self._range is None:
             return True
-        # Capture asks as a pass begins, and again for a call that continues or follows it.
+        # Count each pass once. Capture asks again for a call that continues or follows it.
         if session.is_capturing() and passes.latest.origin is not self._latest:
             self._latest = passes.latest.origin
             self._count += 1

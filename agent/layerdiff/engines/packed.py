@@ -1,9 +1,10 @@
 """Batches that an engine packs into one flat run of rows, request after request."""
 
 import secrets
+import weakref
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,13 +21,16 @@ from layerdiff.capture.model.adapter import (
 )
 from layerdiff.capture.model.inspection import peek
 from layerdiff.capture.state import control
-from layerdiff.capture.state.weak import ByIdentity
+from layerdiff.capture.state.sampling import is_sampled
 from layerdiff.capture.stream import writer
-from layerdiff_core.naming import bidirectional_names, chain_names, seed_name
+from layerdiff_core.events import ADAPTER_KEY, Environment
+from layerdiff_core.format.limits import storable
+from layerdiff_core.naming import bidirectional_names, chain_names, lora_conditions, seed_name
 from layerdiff_core.records import TokenFlag
 from layerdiff_core.rows import Rows
-from layerdiff_core.sampling import is_sampled
 from layerdiff_core.schedule import Schedule
+
+_noted_adapters = weakref.WeakKeyDictionary[object, set[str]]()  # by the writer of each run
 
 
 def unknown() -> str:
@@ -46,6 +50,7 @@ class History:
         self._prompt = prompt
         self._seed = seed_name(*conditions)
         self._names: list[int] = []
+        self.decoding = 0  # as `Feed.decoding`, for this request
         self.cached = 0  # tokens that the engine took from its prefix cache
         self.cached_ids: tuple[int, ...] = ()  # their ids, if the latest step skipped them
 
@@ -60,6 +65,7 @@ class History:
         if len(names) < start:
             names += chain_names(seed_name(unknown()), range(start - len(names)))
         table = causal_tokens(ids, sequence, start, names[-1] if names else 0, self._seed)
+        table["flags"] |= np.uint32(self.decoding)
         names += table["name"].tolist()
         return table
 
@@ -69,18 +75,6 @@ class History:
         table["name"], table["previous"] = names, [0, *names[:-1]]
         table["flags"] = TokenFlag.BIDIRECTIONAL
         return table
-
-
-class Histories:
-    """A history for each of an engine's request objects, for as long as that object lives."""
-
-    def __init__(self) -> None:
-        self._known = ByIdentity[History]()
-
-    def of(self, request: object, begin: Callable[[Any], History]) -> History:
-        if (history := self._known.get(request)) is None:
-            self._known.set(request, history := begin(request))
-        return history
 
 
 class Span(NamedTuple):
@@ -195,11 +189,25 @@ def feed_without_requests(ids: torch.Tensor, positions: torch.Tensor) -> PackedF
     return PackedFeed([], ids, positions)
 
 
-def note_sampling(parameters: object) -> None:
+def note_sampling(parameters: object) -> int:
+    """Report the first request's settings, and return the flag for how this one is decoded."""
     if not writer.current().knows_generation:
         names = ("temperature", "top_k", "top_p", "min_p", "seed")
         penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty")
         writer.current().note_generation({n: peek(parameters, n) for n in names + penalties})
+    if (temperature := peek(parameters, "temperature")) is None:
+        return 0
+    is_greedy = temperature == 0 or peek(parameters, "top_k") == 1
+    return int(TokenFlag.GREEDY if is_greedy else TokenFlag.SAMPLED)
+
+
+def adapter_condition(name: str, path: str) -> list[str]:
+    """What names a LoRA adapter's rows. The run keeps its path, so that replay can load it."""
+    noted = _noted_adapters.setdefault(writer.current(), set())
+    if name not in noted:
+        noted.add(name)
+        writer.emit(Environment(values={ADAPTER_KEY + storable(name): storable(str(path))}))
+    return list(lora_conditions(name))
 
 
 def is_encoder(root: Module) -> bool:

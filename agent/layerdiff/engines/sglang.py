@@ -1,10 +1,13 @@
-"""SGLang: its worker is handed the requests, and calls the model's `forward` directly."""
+"""SGLang: its worker is handed the requests, and calls the model's `forward` directly.
+
+`patches.SGLANG` lists the hooks.
+"""
 
 import functools
+import os
 import sys
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,25 +17,24 @@ from layerdiff.capture.hooks import passes
 from layerdiff.capture.hooks.compiled import guard
 from layerdiff.capture.hooks.graphs import replaying
 from layerdiff.capture.hooks.graphs.watch import cuda_graphs
-from layerdiff.capture.model.adapter import Adapter, CapturedCall, Feed
+from layerdiff.capture.model.adapter import Adapter, CapturedCall, Feed, Keep, TopCall
 from layerdiff.capture.model.inspection import defines, peek
 from layerdiff.capture.state.weak import ByIdentity
 from layerdiff.capture.stream.unseen import report_unseen
 from layerdiff.engines.packed import (
-    Histories,
     History,
     PackedFeed,
     Span,
+    adapter_condition,
     feed_without_requests,
     is_encoder,
     note_sampling,
     unknown,
 )
-from layerdiff.engines.watching import Engine, Watching, comes_from
+from layerdiff.engines.patches import NO_REQUESTS, NO_STAGE, SGLANG
+from layerdiff.engines.watching import Engine, Watching, WeightReads, comes_from
+from layerdiff_core.config.typed_text import as_switch
 from layerdiff_core.interrupts import pass_on_interrupt
-
-if TYPE_CHECKING:
-    from layerdiff.capture.model.models import Model
 
 MODES = ("EXTEND", "MIXED", "DECODE")
 HEALTH_CHECK = "HEALTH_CHECK"
@@ -46,47 +48,29 @@ class Progress(threading.local):
     fed = False
 
 
-class CapturedStep(NamedTuple):
-    """A graph of the whole model, and the buffers from which it reads its tokens."""
-
-    adapter: "SglangAdapter"
-    ids: Tensor
-    positions: Tensor
-    is_rehearsal: bool = True
-
-    def feed(self) -> Feed | None:
-        return self.adapter.step_feed(self.ids, self.positions, None, late=True)
-
-
 class SglangAdapter(Adapter):
-    name = "SGLang"
+    name = SGLANG.name
     replays_are_work = False
 
     def __init__(self) -> None:
-        self._engine = Engine(self.name, "sglang", "1.0", "fewer tokens can be compared")
+        self._engine = Engine(SGLANG, self)
+        self._weight_reads = WeightReads()
         self._progress = Progress()
-        self._histories = Histories()
+        self._histories = ByIdentity[History]()
         self._has_worker = False
         self._roots = ByIdentity[bool]()  # whether each is an encoder
 
     def watch(self) -> None:
-        runner = ("sglang.srt.model_executor.model_runner", "ModelRunner")
-        self._engine.watch(*runner, load_model=self._loading, forward=self._forwarding)
-        self._engine.watch(
-            "sglang.srt.managers.tp_worker",
-            "TpModelWorker",
-            __init__=self._created,
-            forward_batch_generation=self._running,
-            forward_batch_embedding=self._running,
-        )
+        self._engine.apply()
 
     def claims(self, module: Module) -> bool:
         if not comes_from("sglang", module):
             return False
         # With no engine running, one of SGLang's layers is a module like any other.
         if not self._has_worker and "sglang.srt.managers.scheduler" in sys.modules:
-            self._engine.give_up("its worker was not found")
-        return self._has_worker and self._engine.understood
+            self._engine.lose("its model is read as a plain one", "its worker was not found")
+            self._engine.report()
+        return self._has_worker
 
     def root_of(self, module: Module) -> Module | None:
         return module if self._roots.get(module) is not None else None
@@ -95,30 +79,23 @@ class SglangAdapter(Adapter):
         # Such a layer returns its MLP's output, and leaves the residual in the batch object.
         return not defines(module, "ffn_boundary")
 
-    def feed(
-        self, model: "Model", module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Feed | None:
-        return self.step_feed(*args[:3]) if module is model.root else None
+    def feed(self, call: TopCall) -> Feed | None:
+        return self.step_feed(*call.args[:3]) if call.is_root else None
 
-    def capture(
-        self,
-        model: "Model",
-        module: Module,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        keep: Callable[[Tensor], Tensor],
-    ) -> CapturedCall | None:
+    def capture(self, call: TopCall, keep: Keep) -> CapturedCall | None:
+        if not call.is_root:
+            return None
         # The graph may work out its own ids from the step before, so they are copied in it.
-        return CapturedStep(self, keep(args[0]), keep(args[1])) if module is model.root else None
+        ids, positions = keep(call.args[0]), keep(call.args[1])
+        feed = functools.partial(self.step_feed, ids, positions, None, late=True)
+        return CapturedCall(feed, is_rehearsal=True)
 
     def step_feed(
         self, ids: Tensor, positions: Tensor, batch: Any, late: bool = False
     ) -> Feed | None:
         progress = self._progress
-        if not progress.requests or progress.root is None:
-            return None
-        progress.fed = True
-        if self._engine.understood:
+        if progress.requests and progress.root is not None:
+            progress.fed = True
             try:
                 spans = self._spans(progress.requests, batch or progress.batch)
                 if not any(span.history for span in spans):
@@ -130,7 +107,10 @@ class SglangAdapter(Adapter):
                 return feed
             except Exception as error:
                 pass_on_interrupt(error)
-                self._engine.give_up(repr(error))
+                self._engine.lose_now(NO_REQUESTS, error)
+        elif not self._engine.has_lost(NO_REQUESTS):
+            return None  # a warm-up
+        self._engine.report()
         return None if late else feed_without_requests(ids, positions)
 
     def _spans(self, requests: list[Any], batch: Any) -> list[Span]:
@@ -156,32 +136,42 @@ class SglangAdapter(Adapter):
             for each, size in zip(requests, sizes, strict=False)
         ]
 
-    def _loading(self, runner: Any, *_: Any, **__: Any) -> Watching:
+    # The watchers that the table names.
+
+    def loading(self, runner: Any, *_: Any, **__: Any) -> Watching:
         yield
         if runner.is_draft_worker:
             return
         self._roots.set(runner.model, is_encoder(runner.model))
         _record_forward(runner.model)
         passes.model_of(runner.model)  # its prefill graphs hold only the body, which it calls alone
-        if runner.device == "cuda":
-            cuda_graphs().reserve()
         if peek(runner.server_args, "enable_torch_compile"):
-            report_unseen(
+            self._engine.leave_out(
                 "Layers that SGLang compiles are not recorded.",
                 "Start it without --enable-torch-compile to record them.",
+                blocks=False,
             )
+        if runner.device == "cuda":
+            with self._engine.risking(NO_STAGE, blocks=False):
+                cuda_graphs().reserve()
+            report_shared_graphs()
 
-    def _forwarding(self, runner: Any, batch: Any = None, *_: Any, **__: Any) -> Watching:
-        self._progress.batch = batch
+    def releasing_weights(self, *_: Any, **__: Any) -> Watching:
+        self._weight_reads.finish()
+        yield
+
+    def forwarding(self, runner: Any, forward_batch: Any, *_: Any, **__: Any) -> Watching:
+        self._progress.batch = forward_batch
         yield
         self._progress.batch = None
 
-    def _created(self, *_: Any, **__: Any) -> Watching:
+    def created(self, worker: Any, *_: Any, **__: Any) -> Watching:
         guard.keep_out()  # it captures its compiled graphs as CUDA graphs
         self._has_worker = True
+        self._engine.follow(worker)
         yield
 
-    def _running(self, worker: Any, batch: Any = None, *_: Any, **__: Any) -> Watching:
+    def running(self, worker: Any, batch: Any = None, *_: Any, **__: Any) -> Watching:
         runner, self._has_worker = worker.model_runner, True
         if runner.is_draft_worker:
             yield
@@ -195,25 +185,41 @@ class SglangAdapter(Adapter):
         progress.runner, progress.root, progress.fed = runner, runner.model, False
         progress.requests = getattr(batch, "reqs", None)
         yield
+        requests = progress.requests
+        progress.runner = progress.root = progress.requests = None
         replaying.abandon()
-        if progress.requests and not progress.fed and batch.forward_mode.name in MODES:
+        if requests and not progress.fed and batch.forward_mode.name in MODES:
             report_unseen(
                 "Some of SGLang's steps are not recorded: they bypass the model's own call, as "
                 "context-parallel prefill does.",
                 "Start SGLang without context parallelism, and without graphs, to record them.",
             )
-        progress.runner = progress.root = progress.requests = None
+        self._engine.report()
+        can_sleep = peek(runner.server_args, "enable_memory_saver", True)
+        if can_sleep and not self._engine.has("releasing_weights"):
+            self._weight_reads.finish_if_new()
+
+
+def report_shared_graphs() -> None:
+    """SGLang then launches its graphs through the driver, where no replay is seen."""
+    if as_switch(os.environ.get("SGLANG_ENABLE_CUDA_GRAPH_DEDUP", "")):
+        report_unseen(
+            "Layers in SGLang's deduplicated CUDA graphs are not recorded.",
+            "Unset SGLANG_ENABLE_CUDA_GRAPH_DEDUP to record them.",
+        )
 
 
 def _history(runner: Any, request: Any) -> History:
-    note_sampling(request.sampling_params)
     # An image needs no condition: the ids that stand in for it are made from its hash.
     conditions = []
     if request.lora_id:  # the id is new at each launch
-        conditions = ["lora", runner.lora_manager.lora_refs[request.lora_id].lora_name]
+        lora = runner.lora_manager.lora_refs[request.lora_id]
+        conditions = adapter_condition(lora.lora_name, lora.lora_path)
     if request.input_embeds is not None:
         conditions.append(unknown())
-    return History(request.rid, request.origin_input_ids[:], *conditions)
+    history = History(request.rid, request.origin_input_ids[:], *conditions)
+    history.decoding = note_sampling(request.sampling_params)
+    return history
 
 
 def _record_forward(root: Module) -> None:

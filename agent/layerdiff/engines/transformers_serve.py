@@ -1,21 +1,20 @@
 """`transformers serve`, and continuous batching wherever else Hugging Face runs it."""
 
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 
-from layerdiff.capture.model.adapter import CapturedCall, Continuation, Feed, Tokens
+from layerdiff.capture.model.adapter import CapturedCall, Continuation, Feed, Keep, Tokens, TopCall
+from layerdiff.capture.state.weak import ByIdentity
 from layerdiff.capture.stream.unseen import report_unseen
 from layerdiff.engines.default import DefaultAdapter
-from layerdiff.engines.packed import Histories, History, PackedFeed, Span, feed_without_requests
+from layerdiff.engines.packed import History, PackedFeed, Span, feed_without_requests
+from layerdiff.engines.patches import FIRST_BATCHED_CHUNK_ONLY, TRANSFORMERS
 from layerdiff.engines.watching import Engine, Watching
 from layerdiff_core.interrupts import pass_on_interrupt
-
-if TYPE_CHECKING:
-    from layerdiff.capture.model.models import Model
 
 WARM_UP = "__warmup_"
 
@@ -24,16 +23,6 @@ class Progress(threading.local):
     request: str | None = None  # what the server is passing to `generate`
     batch: list[Any] | None = None  # what continuous batching has scheduled
     fed = False
-
-
-class CapturedBatch(NamedTuple):
-    adapter: "TransformersAdapter"
-    ids: Tensor
-    positions: Tensor
-    is_rehearsal: bool = False
-
-    def feed(self) -> Feed | None:
-        return self.adapter.batch_feed(self.ids, self.positions, late=True)
 
 
 class RequestFeed(Feed):
@@ -58,76 +47,63 @@ class RequestFeed(Feed):
 class TransformersAdapter(DefaultAdapter):
     """One model can be called directly and by the batcher, so other calls go to the default."""
 
-    name = "transformers"
+    name = TRANSFORMERS.name
 
     def __init__(self) -> None:
         super().__init__()
-        self._engine = Engine(
-            self.name,
-            "transformers",
-            "5.27",
-            "only the first chunk of each batched prompt is named",
-        )
+        self._engine = Engine(TRANSFORMERS, self)
         self._progress = Progress()
-        self._histories = Histories()
+        self._histories = ByIdentity[History]()
 
     def watch(self) -> None:
-        batching = "transformers.generation.continuous_batching.model_runner"
-        self._engine.watch(batching, "ModelRunner", compute_batch=self._computing)
-        # Only request ids depend on this one, so it is no loss to compare without it.
-        server = Engine("transformers serve", "transformers", "5.27", "requests carry no ids")
-        server.watch(
-            "transformers.cli.serving.utils", "GenerateRunner", _process_requests=self._serving
-        )
+        self._engine.apply()
 
     def claims(self, module: Module) -> bool:
         return hasattr(type(module), "init_continuous_batching")
 
-    def feed(
-        self, model: "Model", module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Feed | Continuation | None:
-        cache = type(kwargs.get("cache")).__name__
+    def feed(self, call: TopCall) -> Feed | Continuation | None:
+        cache = type(call.kwargs.get("cache")).__name__
         if cache == "HookedDummyCache":  # a pass that sizes the real cache
             return None
-        if module is model.root and (self._progress.batch or cache == "PagedAttentionCache"):
-            return self.batch_feed(kwargs["input_ids"], kwargs["position_ids"])
-        feed = super().feed(model, module, args, kwargs)
+        if call.is_root and (self._progress.batch or cache == "PagedAttentionCache"):
+            return self.batch_feed(call.kwargs["input_ids"], call.kwargs["position_ids"])
+        feed = super().feed(call)
         if isinstance(feed, Feed) and self._progress.request is not None:
             return RequestFeed(feed, self._progress.request)
         return feed
 
-    def capture(
-        self,
-        model: "Model",
-        module: Module,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        keep: Callable[[Tensor], Tensor],
-    ) -> CapturedCall | Continuation | None:
-        if module is model.root and self._progress.batch is not None:
-            return CapturedBatch(self, keep(kwargs["input_ids"]), keep(kwargs["position_ids"]))
-        return super().capture(model, module, args, kwargs, keep)
+    def capture(self, call: TopCall, keep: Keep) -> CapturedCall | Continuation | None:
+        if call.is_root and self._progress.batch is not None:
+            ids, positions = keep(call.kwargs["input_ids"]), keep(call.kwargs["position_ids"])
+            return CapturedCall(partial(self.batch_feed, ids, positions, late=True))
+        return super().capture(call, keep)
 
     def batch_feed(self, ids: Tensor, positions: Tensor, late: bool = False) -> Feed | None:
         self._progress.fed = True
         if self._progress.batch is None:
-            self._engine.give_up("its batch was not found")
+            self._engine.lose_now(FIRST_BATCHED_CHUNK_ONLY, "its batch was not found")
         elif _is_warm_up(self._progress.batch):
             return None
-        elif self._engine.understood:
+        else:
+            self._engine.report()
             try:
+                entries = [entry for entry in self._progress.batch if entry.query_length]
                 spans = [
-                    Span(self._histories.of(entry.state, _history), entry.query_length)
-                    for entry in self._progress.batch
-                    if entry.query_length
+                    Span(self._histories.of(e.state, _history), e.query_length) for e in entries
                 ]
-                return PackedFeed(spans, ids, positions, late=late)
+                feed = PackedFeed(spans, ids, positions, late=late)
+                # An unfinished prefill gets no row of logits, and the spare rows come last.
+                feed.scored = [n for n, entry in enumerate(entries) if entry.has_new_token]
+                return feed
             except Exception as error:
                 pass_on_interrupt(error)
-                self._engine.give_up(repr(error))
+                self._engine.lose_now(FIRST_BATCHED_CHUNK_ONLY, error)
+        self._engine.report()
         return None if late else feed_without_requests(ids, positions)
 
-    def _computing(self, runner: Any, *_: Any, **__: Any) -> Watching:
+    # The watchers that `patches.TRANSFORMERS` names.
+
+    def computing(self, runner: Any, *_: Any, **__: Any) -> Watching:
         source = runner.inputs_and_outputs
         if hasattr(source, "io_pairs"):  # it prepares one batch while another runs
             source = source.io_pairs[source.current_pair].host_io
@@ -142,7 +118,7 @@ class TransformersAdapter(DefaultAdapter):
                 "Start it without --compile to record every step.",
             )
 
-    def _serving(self, runner: Any) -> Watching:
+    def serving(self, runner: Any) -> Watching:
         take = runner.queue.get
 
         def take_and_note(*args: Any, **kwargs: Any) -> Any:

@@ -1,103 +1,55 @@
-"""vLLM: its model runner says which requests are in each step."""
+"""vLLM: its model runner says which requests are in each step. `patches.VLLM` lists the hooks."""
 
 import functools
-import hashlib
 import re
 import threading
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 
 from layerdiff.capture.hooks import passes
-from layerdiff.capture.hooks.compiled import guard
-from layerdiff.capture.hooks.compiled.engine_probes import add_probes
+from layerdiff.capture.hooks.compiled import engine_probes, guard
 from layerdiff.capture.hooks.graphs import replaying
 from layerdiff.capture.hooks.graphs.watch import cuda_graphs
-from layerdiff.capture.model.adapter import Adapter, CapturedCall, Continuation, Feed
+from layerdiff.capture.model.adapter import Adapter, CapturedCall, Continuation, Feed, Keep, TopCall
 from layerdiff.capture.model.inspection import defines
 from layerdiff.capture.stream.unseen import report_unseen
-from layerdiff.engines.packed import (
-    History,
-    IdleFeed,
-    PackedFeed,
-    Span,
-    feed_without_requests,
-    is_encoder,
-    note_sampling,
-    unknown,
-)
-from layerdiff.engines.watching import Engine, Watching, comes_from
-from layerdiff.kernels import fingerprint
-from layerdiff_core import settings
+from layerdiff.engines.packed import feed_without_requests, is_encoder
+from layerdiff.engines.patches import FIRST_CHUNK_ONLY, NO_PROBES, VLLM
+from layerdiff.engines.vllm_cache import separate_cache
+from layerdiff.engines.vllm_requests import Requests, Step
+from layerdiff.engines.watching import Engine, Watching, WeightReads, comes_from
+from layerdiff.kernels.choice import compile_ahead
+from layerdiff_core.config import settings
 from layerdiff_core.interrupts import pass_on_interrupt
 
-if TYPE_CHECKING:
-    from layerdiff.capture.model.models import Model
-
-MADE_UP_ID = re.compile(r".+-\w+-\d+")  # of an image, when vLLM has no cache to hash it for
 WARM_UP = re.compile(r"_\w*warmup\w*")
-FIRST_RUNNER = ("vllm.v1.worker.gpu_model_runner", "GPUModelRunner")
-# These build a new InputBatch for each step, in `prepare_inputs`.
-SECOND_RUNNERS = (
-    ("vllm.v1.worker.gpu.model_runner", "GPUModelRunner"),
-    ("vllm.v1.worker.cpu.standalone_model_runner", "StandaloneCPUModelRunner"),
-)
-
-
-@dataclass
-class Requests:
-    """Those that one runner is serving."""
-
-    histories: dict[str, History] = field(default_factory=dict)
-    sampled: set[str] = field(default_factory=set)
-    is_encoder: bool = False
-
-
-@dataclass
-class Step:
-    runner: Any
-    scheduled: dict[str, int]  # tokens, by request
-    batch: Any = None
-    fed: bool = False
-
-
-class CapturedStep(NamedTuple):
-    """A graph of the whole model, for batches padded to so many rows."""
-
-    adapter: "VllmAdapter"
-    rows: int
-    is_rehearsal: bool = True
-
-    def feed(self) -> Feed | None:
-        return self.adapter.step_feed(self.rows, None, late=True)
 
 
 class Progress(threading.local):
     loading = False
+    executing = False  # inside `execute_model`, for requests or for a warm-up
     step: Step | None = None
     serving = False  # the model's latest pass was for real requests
 
 
 class VllmAdapter(Adapter):
-    name = "vLLM"
+    name = VLLM.name
     replays_are_work = False
 
     def __init__(self) -> None:
-        self._engine = Engine(
-            self.name, "vllm", "0.32 to 0.35", "only the first chunk of each prompt can be compared"
-        )
+        self._engine = Engine(VLLM, self)
         self._progress = Progress()
         self._runners: weakref.WeakKeyDictionary[Any, Requests] = weakref.WeakKeyDictionary()
+        self._weight_reads = WeightReads()
+        self._sleeps_unwatched = False
+        self._follows_steps = False  # `execute_model` has been seen to work
+        self._awaits_probes = False
 
     def watch(self) -> None:
-        watchers = {"__init__": self._created, "execute_model": self._executing}
-        self._engine.watch(*FIRST_RUNNER, **watchers)
-        for runner in SECOND_RUNNERS:
-            self._engine.watch(*runner, **watchers, prepare_inputs=self._preparing)
+        self._engine.apply()
 
     def claims(self, module: Module) -> bool:
         # While it loads a Hugging Face model, vLLM also calls stubs and meta copies of its parts.
@@ -110,189 +62,184 @@ class VllmAdapter(Adapter):
     def root_of(self, module: Module) -> Module | None:
         if self._progress.loading:
             return None
-        if not self._runners:
-            self._engine.give_up("its model runner was not found")
-        if not self._engine.understood:
-            return module if defines(module, "compute_logits") else None
-        return module if any(runner.get_model() is module for runner in self._runners) else None
+        if self._runners:
+            # A runner has no model while it loads, which is not known if that patch failed.
+            with self._engine.risking(FIRST_CHUNK_ONLY):
+                loaded = (r.get_model() for r in self._runners if hasattr(r, "model"))
+                return module if any(root is module for root in loaded) else None
+        else:
+            guard.keep_out()
+            self._engine.lose(FIRST_CHUNK_ONLY, "its model runner was not found")
+        return module if defines(module, "compute_logits") else None
 
-    def feed(
-        self, model: "Model", module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Feed | Continuation | None:
-        if module is not model.root:
-            return self._part_called_alone(module)
-        feed = self.step_feed(kwargs["positions"].shape[-1], kwargs.get("input_ids"))
-        if not self._engine.understood and not _is_dummy_run():
-            feed = feed_without_requests(kwargs["input_ids"], kwargs["positions"])
-            self._progress.serving = True
+    def feed(self, call: TopCall) -> Feed | Continuation | None:
+        if not call.is_root:
+            return self._part_called_alone(call)
+        progress = self._progress
+        ids, positions = call.kwargs.get("input_ids"), call.kwargs["positions"]
+        feed = self.step_feed(positions.shape[-1], ids)
+        is_warm_up = progress.step is None and (progress.executing or self._follows_steps)
+        if feed is None and not is_warm_up and not _is_dummy_run():
+            self._engine.lose_now(FIRST_CHUNK_ONLY, "its steps were not found")
+            self._engine.report()
+            progress.serving = ids is not None
+            feed = None if ids is None else feed_without_requests(ids, positions)
         return feed
 
-    def capture(
-        self,
-        model: "Model",
-        module: Module,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        keep: Callable[[Tensor], Tensor],
-    ) -> CapturedCall | None:
-        return CapturedStep(self, kwargs["positions"].shape[-1]) if module is model.root else None
+    def capture(self, call: TopCall, keep: Keep) -> CapturedCall | None:
+        if not call.is_root:
+            return None
+        rows = call.kwargs["positions"].shape[-1]  # to which the graph's batches are padded
+        feed = functools.partial(self.step_feed, rows, None, late=True)
+        return CapturedCall(feed, is_rehearsal=True)
 
     def step_feed(self, rows: int, ids: Tensor | None, late: bool = False) -> Feed | None:
         feed, step = None, self._progress.step
-        if self._engine.understood and step is not None:
+        if step is not None:
+            step.fed = True
             try:
-                feed = self._read_step(step, rows, ids, late)
+                feed = self._runners[step.runner].feed(step, rows, ids, late)
                 feed.logits_follow = not getattr(step.runner, "is_pooling_model", False)
             except Exception as error:
                 pass_on_interrupt(error)
-                self._engine.give_up(repr(error))
+                self._engine.lose_now(FIRST_CHUNK_ONLY, error)
         self._progress.serving = feed is not None
         return feed
 
-    def _part_called_alone(self, module: Module) -> Continuation | None:
+    def _part_called_alone(self, call: TopCall) -> Continuation | None:
+        _, module, args, kwargs = call
         name = type(module).__name__
         if "LogitsProcessor" in name:
-            return Continuation() if self._progress.serving else None
-        if self._progress.step is not None and next(module.children(), None) is not None:
+            if not self._progress.serving:
+                return None
+            if not kwargs.get("skip_gather", len(args) > 3 and args[3]):
+                return Continuation()
+            report_unseen(
+                "vLLM's logits are not recorded: each rank computes only part of the vocabulary.",
+                "Start vLLM without --enable-batch-sharded-sampling to record them.",
+            )
+        elif self._progress.step is not None and next(module.children(), None) is not None:
             report_unseen(
                 f"vLLM runs {name} outside the model's forward pass, where it is not recorded.",
                 "Check it in place with LAYERDIFF_SHADOW or LAYERDIFF_CHECK_OPS.",
+                blocks=False,
             )
         return None
 
-    def _read_step(self, step: Step, rows: int, ids: Tensor | None, late: bool) -> Feed:
-        step.fed, runner, batch = True, step.runner, step.batch
-        requests = self._runners[runner]
-        if batch is None:
-            names, starts = (
-                runner.input_batch.req_ids[:],
-                runner.input_batch.num_computed_tokens_cpu,
-            )
-        else:
-            names, starts = batch.req_ids[:], batch.num_computed_tokens_np
-        starts, histories = starts[: len(names)].copy(), requests.histories
-
-        def spans() -> list[Span]:
-            lengths = (
-                [step.scheduled[name] for name in names]
-                if batch is None
-                else batch.num_scheduled_tokens.tolist()
-            )
-            # A request that began before the agent attached, or has ended since, has no prompt.
-            own = (histories.get(name) or _without_prompt(name) for name in names)
-            return list(map(Span, own, lengths, starts.tolist()))
-
-        if requests.sampled.isdisjoint(names):
-            return IdleFeed(rows, spans)
-        # The runner's buffers are right for every model: a multimodal one is given no ids, and
-        # positions in several dimensions.
-        if batch is None:
-            buffer, positions, boundaries = runner.input_ids.gpu, runner.positions, None
-        else:
-            buffer, positions = batch.input_ids, batch.positions
-            boundaries = batch.query_start_loc if batch.num_draft_tokens else None
-        positions = getattr(positions, "gpu", positions)[:rows]
-        ids = buffer if ids is None else ids
-        return PackedFeed(spans(), ids, positions, boundaries, requests.is_encoder, late)
-
-    def _created(self, runner: Any, *_: Any, **__: Any) -> Watching:
+    def _add(self, runner: Any) -> Requests:
         # Markers are numbered by one process, and vLLM keeps its graphs on disk for others.
         guard.keep_out()
-        self._runners.setdefault(runner, Requests())
-        # A platform's own runner may replace these without calling the base's.
-        self._engine.watch_class(
-            type(runner), load_model=self._loading, execute_model=self._executing
-        )
-        yield
+        if runner not in self._runners:
+            self._runners[runner] = Requests()
+            self._engine.follow(runner)
+        return self._runners[runner]
 
-    def _loading(self, runner: Any, *_: Any, **__: Any) -> Watching:
-        outer, self._progress.loading = self._progress.loading, True
-        yield
-        self._progress.loading = outer
-        if outer:
-            return
-        root, compilation = runner.get_model(), runner.vllm_config.compilation_config
-        self._runners[runner].is_encoder = is_encoder(root)
-        if type(root).__call__ is not Module.__call__:
-            _record_calls_of(type(root))
-        if compilation.mode and settings.compiled() == "off":
-            report_unseen(
-                "Layers that vLLM compiles are not recorded.", "Unset LAYERDIFF_COMPILED."
+    def _probe(self, runner: Any, root: Module) -> None:
+        if settings.compiled() == "off":
+            self._engine.leave_out(
+                "Layers that vLLM compiles are not recorded.",
+                "Unset LAYERDIFF_COMPILED.",
+                blocks=False,
             )
-        elif compilation.mode:
-            digest = add_probes(root, runner.device, fuses_across=runner.device.type != "cpu")
-            _add_to_cache_key(type(runner.vllm_config), digest)
-        if runner.device.type == "cuda" and compilation.cudagraph_mode.value:
-            # vLLM gives its cache all that the weights and a trial step leave free.
-            runner.model_memory_usage += cuda_graphs().reserve()
-
-    def _executing(self, runner: Any, scheduler_output: Any, *_: Any, **options: Any) -> Watching:
-        scheduled = scheduler_output.num_scheduled_tokens
-        if (
-            self._progress.step is not None
-            or options.get("dummy_run")
-            or WARM_UP.fullmatch(next(iter(scheduled), ""))
-        ):
-            yield
             return
-        requests = self._runners.setdefault(runner, Requests())
-        for name in scheduler_output.finished_req_ids:
-            requests.histories.pop(name, None)
-            requests.sampled.discard(name)
-        for new in scheduler_output.scheduled_new_reqs:
-            requests.histories[new.req_id] = history = _history(new)
-            if history.sampled:
-                requests.sampled.add(new.req_id)
-                note_sampling(new.sampling_params)
-        step = self._progress.step = Step(runner, scheduled)
-        self._progress.serving = False
-        yield
-        self._progress.step = None
+        places = engine_probes.choose(root, fuses_across=runner.device.type != "cpu")
+        separate_cache(runner.vllm_config, root, engine_probes.digest(places))
+        engine_probes.add(places, runner.device)
+        self._awaits_probes = bool(places)
+
+    def _end_step(self, step: Step) -> None:
         replaying.abandon()
-        if scheduled and not step.fed and self._engine.understood:
+        if not step.scheduled:
+            return
+        if not step.fed:
             report_unseen(
                 "Some of vLLM's steps are not recorded: they bypass the model's own call, as "
                 "dual-batch overlap does.",
                 "Start vLLM without --enable-dbo, or with --enforce-eager, to record them.",
             )
+        elif self._awaits_probes:
+            self._awaits_probes = False
+            if not engine_probes.have_run():
+                self._engine.lose(NO_PROBES, "its compiled graph holds no probes")
+        self._engine.report()
+        if self._sleeps_unwatched:
+            self._weight_reads.finish_if_new()
 
-    def _preparing(self, *_: Any, **__: Any) -> Watching:
+    # The watchers that the table names.
+
+    def created(self, runner: Any, *_: Any, **__: Any) -> Watching:
+        self._add(runner)
+        yield
+
+    def loading(self, runner: Any, *_: Any, **__: Any) -> Watching:
+        requests = self._add(runner)
+        outer, self._progress.loading = self._progress.loading, True
+        yield
+        self._progress.loading = outer
+        if outer:
+            return
+        root, config = runner.get_model(), runner.vllm_config
+        requests.is_encoder = is_encoder(root)
+        if type(root).__call__ is not Module.__call__:
+            _record_calls_of(type(root))
+        can_sleep = getattr(config.model_config, "enable_sleep_mode", True)
+        self._sleeps_unwatched = can_sleep and not self._engine.has("releasing_weights")
+        if config.compilation_config.mode:
+            self._probe(runner, root)
+
+    def worker_loading(self, worker: Any, *_: Any, **__: Any) -> Watching:
+        self._engine.follow(worker)
+        yield
+        # Allocate only here, outside the weights' pool, whose contents a deep sleep discards.
+        runner = worker.model_runner
+        if runner.device.type == "cuda":
+            with self._engine.risking("the agent's kernels compile late", blocks=False):
+                compile_ahead(runner.device)
+        if _captures_graphs(runner):
+            # vLLM gives its cache all the memory that the weights and a trial step leave free.
+            runner.model_memory_usage += cuda_graphs().reserve()
+
+    def releasing_weights(self, *_: Any, **__: Any) -> Watching:
+        self._weight_reads.finish()
+        yield
+
+    def executing(self, runner: Any, scheduler_output: Any, *_: Any, **options: Any) -> Watching:
+        progress = self._progress
+        if progress.executing:
+            yield
+            return
+        scheduled, step = scheduler_output.num_scheduled_tokens, None
+        if not (options.get("dummy_run") or WARM_UP.fullmatch(next(iter(scheduled), ""))):
+            self._follows_steps = False  # until this step's requests have been read
+            requests = self._add(runner)
+            for name in scheduler_output.finished_req_ids:
+                requests.remove(name)
+            for request in scheduler_output.scheduled_new_reqs:
+                try:
+                    requests.add(request)
+                except Exception as error:
+                    pass_on_interrupt(error)
+                    self._engine.lose_now("some requests are not recorded", error)
+            step, self._follows_steps = Step(runner, scheduled), True
+        progress.executing, progress.step, progress.serving = True, step, False
+        yield
+        progress.executing, progress.step = False, None
+        if step is not None:
+            self._end_step(step)
+
+    def preparing(self, *_: Any, **__: Any) -> Watching:
         batch = yield
         if self._progress.step is not None:
             self._progress.step.batch = batch
 
 
-def _history(request: Any) -> History:
-    conditions: list[str] = [_media_name(item) for item in request.mm_features or ()]
-    if request.lora_request is not None:
-        conditions += ["lora", request.lora_request.lora_name]
-    if request.prompt_embeds is not None:
-        conditions.append(unknown())
-    # After preemption, `prefill_token_ids` holds the answer so far too.
-    prompt = getattr(request, "prefill_token_ids", None) or request.prompt_token_ids or ()
-    return History(request.req_id, prompt, *conditions, asked=len(request.prompt_token_ids or ()))
-
-
-def _without_prompt(request: str) -> History:
-    history = History(request, ())
-    history.sampled = False
-    return history
-
-
-def _media_name(item: Any) -> str:
-    if not MADE_UP_ID.fullmatch(item.identifier) or item.data is None:
-        return str(item.identifier)
-    fields = sorted((key, each.data) for key, each in item.data.items())
-    return (
-        " ".join(
-            fingerprint(data).hash for _, data in fields if isinstance(data, Tensor) and data.is_cpu
-        )
-        or unknown()
-    )
+def _captures_graphs(runner: Any) -> bool:
+    mode = runner.vllm_config.compilation_config.cudagraph_mode
+    return bool(runner.device.type == "cuda" and mode.value)
 
 
 def _record_calls_of(cls: Any) -> None:
-    """A class that vLLM compiles has a `__call__` of its own, which passes no wrapper of ours."""
+    """A class that vLLM compiles has its own `__call__`, which skips the agent's wrapper."""
     call = cls.__call__
 
     @functools.wraps(call)
@@ -300,18 +247,6 @@ def _record_calls_of(cls: Any) -> None:
         return passes.run_pass(root, functools.partial(call, root), args, kwargs)
 
     cls.__call__ = recorded
-
-
-def _add_to_cache_key(config: Any, digest: str) -> None:
-    """Or vLLM would load a graph that has no probes, or one whose probes this process lacks."""
-    compute_hash = getattr(config.compute_hash, "__wrapped__", config.compute_hash)
-
-    @functools.wraps(compute_hash)
-    def with_probes(self: Any, *args: Any, **kwargs: Any) -> str:
-        own = compute_hash(self, *args, **kwargs)
-        return hashlib.sha256((own + digest).encode()).hexdigest()[: len(own)]
-
-    config.compute_hash = with_probes
 
 
 def _is_dummy_run() -> bool:

@@ -11,8 +11,8 @@ from layerdiff.exact.blocks import Floats, Operand, check_tolerances, require_sa
 from layerdiff.exact.distributions import Blocks, default_k, divergences, top_overlap
 from layerdiff.exact.elements import ElementTotals
 from layerdiff.exact.probes import Probes
-from layerdiff_core import formulas, operator_classes
-from layerdiff_core.report import Grade, OperatorClass
+from layerdiff_core.models.report import Grade, OperatorClass
+from layerdiff_core.numerics import formulas, operator_classes
 
 
 @dataclass(frozen=True)

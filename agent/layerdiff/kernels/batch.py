@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from layerdiff.kernels.choice import new_results, new_summarizer
-from layerdiff.kernels.host_results import HostResults
 from layerdiff.kernels.streams import current_stream, stream_key
-from layerdiff.kernels.summarizer import Summarizer
 from layerdiff.kernels.tensors import contiguous_pieces, is_simple, isolated, picked_rows, plain
+from layerdiff.kernels.torch_summarizer import TorchSummarizer
 from layerdiff_core.rows import ROW, TOP, Rows
+
+_ON_CPU = torch.device("cpu"), None  # the key of its summarizer
 
 
 class Batch:
@@ -23,7 +24,7 @@ class Batch:
 
     def __init__(self) -> None:
         self.results = new_results()
-        self._summarizers: dict[tuple[torch.device, Any], Summarizer] = {}
+        self._summarizers: dict[tuple[torch.device, Any], TorchSummarizer] = {}
 
     def add(self, tensor: Tensor, width: int) -> int:
         """Summarize each row, and return the index of the first."""
@@ -70,13 +71,11 @@ class Batch:
 
     def find_repeat(self, tensor: Tensor, width: int) -> int:
         """Where the rows of an equal tensor start, if that is cheap to see. Otherwise -1."""
-        results = self.results
-        return results.find_repeat(tensor, width) if type(results) is HostResults else -1
+        summarizer = self._summarizers.get(_ON_CPU)
+        return summarizer.find_repeat(tensor, width) if summarizer else -1
 
     def seal(self) -> None:
         """End the pass, and start the copy to the host."""
-        if type(self.results) is HostResults:
-            self.results.reduce_copies()
         for summarizer in self._summarizers.values():
             isolated(summarizer.seal)()
 
@@ -107,7 +106,7 @@ class Batch:
             place += piece.numel() // width
         return first
 
-    def _summarizer(self, tensor: Tensor) -> Summarizer:
+    def _summarizer(self, tensor: Tensor) -> TorchSummarizer:
         device = tensor.device
         key = (device, None if tensor.is_cpu else stream_key(device))
         summarizer = self._summarizers.get(key)

@@ -5,21 +5,47 @@ from functools import cache, lru_cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
-from layerdiff.kernels import native
-from layerdiff.kernels.host_results import HostResults, Reservations
-from layerdiff.kernels.summarizer import Summarizer
+from layerdiff.kernels.cpu import native
+from layerdiff.kernels.gpu.triton_summarizer import TritonSummarizer
+from layerdiff.kernels.gpu.triton_trial import compile_kernels
+from layerdiff.kernels.streams import current_stream
 from layerdiff.kernels.torch_summarizer import TorchSummarizer
-from layerdiff.kernels.triton_summarizer import TritonSummarizer
-from layerdiff_core import settings
+from layerdiff_core.config import settings
 from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.notices import warn_once
+from layerdiff_core.rows import ROW, TOP, Rows
 
 if TYPE_CHECKING:
-    from layerdiff.kernels._native import Results
+    from layerdiff.kernels.cpu._native import Results
 
 _CHOICES = ("auto", "native", "triton", "torch")
+
+
+class Reservations:
+    """Stands in for the native kernel's tables. It reads no tensor, and only hands out places."""
+
+    def __init__(self) -> None:
+        self._rows = self._top = 0
+
+    def add(self, tensor: torch.Tensor, width: int, start: int, stop: int) -> int:
+        return -1
+
+    def add_logits(self, tensor: torch.Tensor, width: int) -> int:
+        return -1
+
+    def reserve_rows(self, count: int) -> int:
+        self._rows += count
+        return self._rows - count
+
+    def reserve_top(self, count: int) -> int:
+        self._top += count
+        return self._top - count
+
+    def take(self) -> tuple[Rows, Rows]:
+        return np.zeros(self._rows, ROW), np.zeros(self._top, TOP)
 
 
 def available_kernels() -> list[str]:
@@ -33,15 +59,19 @@ def uses_native() -> bool:
 
 
 def new_results() -> "Results | Reservations":
-    """The tables of one batch, which also take the tensors that are on the CPU."""
-    if uses_native():
-        return native.extension.Results()
-    return Reservations() if _is_interpreted() else HostResults()
+    """The tables of one batch. The native ones also summarize the tensors that are on the CPU."""
+    return native.extension.Results() if uses_native() else Reservations()
 
 
-def new_summarizer(device: torch.device, stream: Any) -> Summarizer:
-    """For the tensors that those tables do not take."""
+def new_summarizer(device: torch.device, stream: Any) -> TorchSummarizer:
+    """The summarizer for the tensors that the native kernel does not take."""
     return TritonSummarizer(device, stream) if uses_triton(device) else TorchSummarizer(stream)
+
+
+def compile_ahead(device: torch.device) -> None:
+    """Compile the GPU kernels now. An engine may refuse one that compiles after its warm-up."""
+    if uses_triton(device):
+        compile_kernels(device, current_stream(device))
 
 
 def uses_triton(device: torch.device) -> bool:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerdiff.kernels import cuda_driver
+from layerdiff.kernels.graphs import cuda_driver
 
 
 def current_stream(device: torch.device) -> Any:

@@ -105,9 +105,8 @@ def _has_memory(tensor: Tensor) -> bool:
     try:
         storage = tensor.untyped_storage()
         return storage.nbytes() > 0 and storage.data_ptr() != 0
-    except (
-        RuntimeError
-    ) as error:  # inside vmap or functionalize; lazy devices have no address either
+    except RuntimeError as error:
+        # This raises inside vmap or functionalize, and on lazy devices, which have no address.
         pass_on_interrupt(error)
         return tensor.device.type in ("xla", "lazy")
 

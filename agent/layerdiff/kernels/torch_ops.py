@@ -40,7 +40,7 @@ def summarize(matrix: Tensor, first_column: int = 0) -> Tensor:
 
     keys = _column_keys(first_column, matrix.shape[1], matrix.device)
     hashes = (words * keys).sum(1, keepdim=True)
-    sums = torch.cat([_buckets(kept), bands(kept), torch.stack([norm, low, high], 1)], 1)
+    sums = torch.cat([_buckets(kept), _bands(kept), torch.stack([norm, low, high], 1)], 1)
     tests = (values.isnan(), values == _INF, values == -_INF, values == 0, masked)
     counts = torch.stack([test.sum(1, dtype=torch.int32) for test in tests], 1)
     fields = [hashes.view(torch.int32), sums.float().view(torch.int32), pad(counts, (0, 1))]
@@ -99,7 +99,7 @@ def _buckets(values: Tensor) -> Tensor:
     return pad(values, (0, -values.shape[1] % BUCKETS)).reshape(len(values), -1, BUCKETS).sum(1)
 
 
-def bands(values: Tensor) -> Tensor:
+def _bands(values: Tensor) -> Tensor:
     count, width = values.shape
     if width % BANDS == 0:
         return values.reshape(count, BANDS, -1).sum(2)

@@ -6,18 +6,18 @@ from typing import Literal
 from urllib.parse import urlencode
 
 from layerdiff.transport.wire import NoConnectionError, Reply, Wire
-from layerdiff_client import connection
-from layerdiff_client.errors import ConfigurationError
-from layerdiff_core import settings
-from layerdiff_core.codec import MEDIA_TYPE
-from layerdiff_core.frame import RunInfo
+from layerdiff_core.config import connection
+from layerdiff_core.config.settings import Settings
+from layerdiff_core.errors import ConfigurationError
+from layerdiff_core.format.codec import MEDIA_TYPE
+from layerdiff_core.format.frame import RunInfo
 
 _REFUSALS = (400, 409, 410, 413, 415, 422)
 
 
 @dataclass(frozen=True)
 class Answer:
-    # "busy" passes by itself. "down" and "denied" may last until someone acts.
+    # A "busy" server recovers by itself. "down" and "denied" may last until someone acts.
     kind: Literal["stored", "refused", "busy", "down", "denied"]
     reason: str = ""
     status: int = 0
@@ -25,7 +25,8 @@ class Answer:
 
 
 class Link:
-    def __init__(self, server: str, run: RunInfo) -> None:
+    def __init__(self, server: str, run: RunInfo, settings: Settings) -> None:
+        self._settings = settings
         address = connection.Address.parse(server)
         self.address = str(address)
         self._wire = Wire(address)
@@ -68,6 +69,6 @@ class Link:
             pause = connection.retry_after(reply.headers.get("Retry-After"))
             return Answer("busy", reason, status, pause)
         if status in (401, 403):
-            self._token = settings.token()  # a server that starts later writes the token's file
+            self._token = self._settings.token()  # a server started since has written one
             return Answer("denied", f"{reason} Check LAYERDIFF_TOKEN ({status}).", status)
         return Answer("denied", f"{reason} Check that LAYERDIFF_SERVER is its address.", status)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from layerdiff_core.events import Event, Loss
 
-# Said once in a process's life, so a later frame repeats them when theirs is lost.
+# These events are sent only once, so a later frame repeats them if theirs is lost.
 _LASTING = ("environment", "model", "token_texts", "unseen", "goodbye")
 _LASTING_KEPT = 256
 _LONGEST_PAUSE = 60.0
@@ -58,3 +58,4 @@ class Losses:
         total.passes += loss.passes
         total.tensors += loss.tensors
         total.whole_tensors += loss.whole_tensors
+        total.raised += loss.raised

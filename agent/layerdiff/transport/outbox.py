@@ -13,14 +13,15 @@ from layerdiff.transport.losses import Losses, lasting_events
 from layerdiff.transport.packing import Parcel, pack, within_limits
 from layerdiff.transport.sender import Outgoing, Sender
 from layerdiff.transport.spool_writer import SpoolWriter
-from layerdiff_core import limits, settings, spool
-from layerdiff_core.api import Control
-from layerdiff_core.codec import encode_frame
+from layerdiff_core.config.settings import ENVIRONMENT, Settings
 from layerdiff_core.errors import LayerdiffError
 from layerdiff_core.events import Event, Loss
-from layerdiff_core.frame import Frame, RunInfo, StreamInfo
+from layerdiff_core.format import limits, spool
+from layerdiff_core.format.codec import encode_frame
+from layerdiff_core.format.frame import Frame, RunInfo, StreamInfo
+from layerdiff_core.format.privacy import Privacy
+from layerdiff_core.models.api import Control
 from layerdiff_core.notices import notify, warn_once
-from layerdiff_core.privacy import Privacy
 from layerdiff_core.records import Pass
 
 EXIT_SECONDS = 1.8  # leaves time for the rest of the agent's exit within the promised 2 s
@@ -37,7 +38,11 @@ class Outbox:
     """
 
     def __init__(
-        self, run: RunInfo, stream: StreamInfo, on_control: Callable[[Control], None] | None = None
+        self,
+        run: RunInfo,
+        stream: StreamInfo,
+        on_control: Callable[[Control], None] | None = None,
+        settings: Settings = ENVIRONMENT,
     ) -> None:
         self.run = run
         self.stream = stream
@@ -47,9 +52,9 @@ class Outbox:
         self._store = settings.store_dir()
         spool_limit = settings.size("SPOOL_BYTES")
         self._spool = SpoolWriter(self._store, spool_limit)
-        self._sender = self._connect()
+        self._sender = self._connect(settings)
         self._losses = Losses()
-        self._privacy = Privacy.from_environment()
+        self._privacy = Privacy.from_settings(settings)
         self._seq = 0
         self._frame_bytes = max(min(_FRAME_BYTES, spool_limit // 4), _SMALLEST_FRAME_BYTES)
         self._writing = threading.Lock()
@@ -101,12 +106,14 @@ class Outbox:
         if not sent and self._sender:
             _report_unsent(self._sender, self.run)
 
-    def _connect(self) -> Sender | None:
+    def _connect(self, settings: Settings) -> Sender | None:
         server = settings.text("SERVER")
         if not server:
             return None
         try:
-            return Sender(Link(server, self.run), settings.size("QUEUE_BYTES"), self._refused)
+            return Sender(
+                Link(server, self.run, settings), settings.size("QUEUE_BYTES"), self._refused
+            )
         except LayerdiffError as error:
             warn_once("server", f"{error} Frames stay in the spool for `{_upload(self.run)}`.")
             return None
@@ -159,7 +166,7 @@ class Outbox:
             return
         self._losses.add(frame.lasting)
         if not notice:
-            self._seq += 1  # the gap shows the loss even if no notice ever gets through
+            self._seq += 1  # a gap in the numbers shows the loss even if no notice arrives
             if self._sender:
                 problem += " and the queue in memory is full (LAYERDIFF_QUEUE_BYTES)"
             fix = f"Make room in {self._store} with `layerdiff upload`, or set LAYERDIFF_DIR."
@@ -173,7 +180,7 @@ class Outbox:
         elif frame.lasting and all(isinstance(event, Loss) for event in frame.lasting):
             self._losses.add(frame.lasting)
             return  # a refused notice is not a new loss
-        else:  # it may be these very events that are too large
+        else:  # these events may be what is too large, so keep only the counts
             self._losses.add(event for event in frame.lasting if isinstance(event, Loss))
         reason = f"the server refused frames with status {answer.status}"
         kept = f" They are kept in {self._store / 'refused'}." if frame.path else ""
@@ -240,7 +247,7 @@ class Outbox:
 
 
 def _upload(run: RunInfo) -> str:
-    """Runs hold prompts, so the advice sends this run and no other."""
+    """The command that sends this run alone. Other spooled runs may hold private prompts."""
     return f"layerdiff upload --run {run.id}"
 
 

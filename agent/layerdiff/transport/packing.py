@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from layerdiff_core import limits
 from layerdiff_core.events import Event
+from layerdiff_core.format import limits
 from layerdiff_core.records import Pass
 
 EVENTS_PER_FRAME = 2_000

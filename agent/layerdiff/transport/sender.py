@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from layerdiff.transport.link import Answer, Link
-from layerdiff_core import spool
 from layerdiff_core.events import Event
+from layerdiff_core.format import spool
 from layerdiff_core.notices import warn_once
 
 REQUEST_SECONDS = 60.0

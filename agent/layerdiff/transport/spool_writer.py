@@ -4,8 +4,8 @@ import shutil
 import time
 from pathlib import Path
 
-from layerdiff_core import spool
-from layerdiff_core.typed_text import format_size
+from layerdiff_core.config.typed_text import format_size
+from layerdiff_core.format import spool
 
 _NOTICE_ROOM = 64 << 10  # kept free for the frames that count what did not fit
 _DISK_ROOM = 256 << 20  # the host needs the disk too

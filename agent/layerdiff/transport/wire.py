@@ -12,7 +12,7 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies_environment, proxy_bypass
 
-from layerdiff_client.connection import Address
+from layerdiff_core.config.connection import Address
 
 _CONNECT_SECONDS = 5.0
 _CHUNK_BYTES = 256 << 10  # the timeout applies to each, so a large frame may take a slow link

@@ -3,10 +3,11 @@
 import re
 
 from layerdiff_core import __version__
+from layerdiff_core.config.typed_text import printable
+from layerdiff_core.models.prompts import without_prompts
+from layerdiff_core.models.report import Report, RunRef
 from layerdiff_core.render.blocks import Block, Command, Item, Table
 from layerdiff_core.render.outline import sections, verdict_words
-from layerdiff_core.report import Report, RunRef
-from layerdiff_core.typed_text import printable
 
 LAYERS = 20
 
@@ -15,7 +16,8 @@ _MARKUP = re.compile(r"[\\`*\[\]|~#$!]|(?<![^\W_])_|_(?![^\W_])|^[-+=>](?!$)|(?<
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", "@": "@&#8203;"})
 
 
-def markdown(report: Report, *, layers: int | None = LAYERS) -> str:
+def markdown(report: Report, *, layers: int | None = LAYERS, with_prompts: bool = False) -> str:
+    report = report if with_prompts else without_prompts(report)
     runs = {"Baseline": report.baseline, "Candidate": report.candidate, "Noise run": report.noise}
     parts = [
         f"## layerdiff: {verdict_words(report)}",

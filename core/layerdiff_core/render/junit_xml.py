@@ -2,13 +2,15 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from layerdiff_core.config.typed_text import printable
+from layerdiff_core.models.prompts import without_prompts
+from layerdiff_core.models.report import Report
 from layerdiff_core.render.numbers import layer_value
 from layerdiff_core.render.terminal import text
-from layerdiff_core.report import Report
-from layerdiff_core.typed_text import printable
 
 
-def junit(report: Report) -> str:
+def junit(report: Report, *, with_prompts: bool = False) -> str:
+    report = report if with_prompts else without_prompts(report)
     title = printable(f"layerdiff: {report.candidate.name} against {report.baseline.name}")
     suites = Element("testsuites")
     suite = SubElement(suites, "testsuite", name=title)

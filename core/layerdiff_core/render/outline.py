@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 
 from pydantic import JsonValue
 
+from layerdiff_core.models.prompts import HIDDEN_ID
+from layerdiff_core.models.report import Coverage, Culprit, Layer, Report, Split
 from layerdiff_core.render import numbers
 from layerdiff_core.render.blocks import Block, Command, Item, Section, Table
-from layerdiff_core.render.effects import effect, gate_words, harm, proof
+from layerdiff_core.render.effects import conditions, effect, gates, harm, proof
+from layerdiff_core.render.grades import ACCEPTED, replaced_grades
 from layerdiff_core.render.numbers import counted, layer_value
-from layerdiff_core.report import Coverage, Culprit, Layer, Report, Split
 
 _LISTED = 12  # entries of a long list; the JSON report has them all
 _NAMED = 5  # modules in one sentence
@@ -24,14 +26,16 @@ def sections(report: Report, layers: int | None) -> list[Section]:
     most = None if layers is None else _LISTED
     every = [
         Section("At fault", _findings(report)),
+        Section("Other reasons", [Item("", message) for message in other_reasons(report)]),
+        Section("Conditions", conditions(report)),
         Section("Proof", proof(report)),
         Section("Harm", harm(report, most)),
-        Section("Gates", [Item("", gate_words(gate)) for gate in report.gates]),
+        Section("Gates", gates(report)),
         Section("Effect on the output", effect(report)),
         Section("Rounding that varies", _variations(report, most)),
-        Section("Noise floor", [report.floor.description] if report.floor else []),
+        Section("Noise floor", _floor(report)),
         Section("Coverage", list(_coverage(report.coverage, most, report.is_audit))),
-        Section("Differences between the runs", _differences(report, most)),
+        Section("Differences between the runs", differences(report, most)),
         Section("Health of the candidate", _health(report, most)),
         Section("Layers", _layers(report, layers)),
         Section("Modules paired by their values", _inferred_map(report)),
@@ -39,6 +43,12 @@ def sections(report: Report, layers: int | None) -> list[Section]:
         Section("Next", _next_step(report)),
     ]
     return [section for section in every if section.blocks]
+
+
+def other_reasons(report: Report) -> list[str]:
+    """The faults and doubts that the summary had no room for."""
+    messages = (each.message for each in report.reasons if each.kind in ("fault", "doubt"))
+    return [message for message in dict.fromkeys(messages) if message not in report.summary]
 
 
 def _findings(report: Report) -> list[Block]:
@@ -54,7 +64,7 @@ def _findings(report: Report) -> list[Block]:
 def _particulars(culprit: Culprit | None, report: Report) -> Iterator[str]:
     if culprit is None:
         return
-    if culprit.trigger:
+    if culprit.trigger and culprit.trigger not in report.summary:
         yield culprit.trigger
     if culprit.trigger and not report.is_audit:
         more = culprit.requests_affected - _NAMED
@@ -63,6 +73,12 @@ def _particulars(culprit: Culprit | None, report: Report) -> Iterator[str]:
         yield f"Served by {', '.join(culprit.replicas[:_NAMED])}."
     if culprit.reproducer:
         yield f"Reproducer: {culprit.reproducer}"
+
+
+def _floor(report: Report) -> list[Block]:
+    """Its figure for the least fault that shows does not hold for an accepted quantization."""
+    is_quantized = any(layer.accepted for layer in report.layers)
+    return [report.floor.description] if report.floor and not is_quantized else []
 
 
 def _variations(report: Report, most: int | None) -> list[Block]:
@@ -118,13 +134,12 @@ def _split(split: Split) -> str:
     tie = {True: " It was a near tie", False: " It was not a near tie", None: ""}[split.near_tie]
     if tie:
         tie += "." if split.margin is None else f" (logit margin {split.margin:.3g})."
-    return (
-        f"The tokens part ways at position {split.position}: id {split.baseline_token} in the "
-        f"baseline, {split.candidate_token} in the candidate.{tie}"
-    )
+    ids = f": id {split.baseline_token} in the baseline, {split.candidate_token} in the candidate"
+    is_shown = split.baseline_token != HIDDEN_ID
+    return f"The tokens part ways at position {split.position}{ids * is_shown}.{tie}"
 
 
-def _differences(report: Report, most: int | None) -> list[Block]:
+def differences(report: Report, most: int | None) -> list[Block]:
     blocks: list[Block] = []
     for kind in ("environment", "config", "attribute", "weight"):
         label = "" if kind == "weight" else f"{kind} "
@@ -156,11 +171,13 @@ def _layers(report: Report, limit: int | None) -> list[Block]:
     if not shown:
         return []
     header = ["module", "rel L2", "worst row", "gain", "grade", "note"]
+    grades = replaced_grades(report)
     rows = [
         [
             _module(layer.module),
-            *(layer_value(layer, m) for m in ("rel_l2", "worst_row_rel_l2", "gain")),
-            _grade(layer),
+            *(layer_value(layer, metric) for metric in ("rel_l2", "worst_row_rel_l2")),
+            "-" if grades.get(layer.module) == ACCEPTED else layer_value(layer, "gain"),
+            _grade(layer, grades.get(layer.module)),
             _remark(layer, culprits),
         ]
         for layer in shown
@@ -186,11 +203,11 @@ def _layers_that_matter(layers: list[Layer], culprits: set[str], limit: int) -> 
     return [layers[i] for i in sorted(list(ranked)[:limit])]
 
 
-def _grade(layer: Layer) -> str:
+def _grade(layer: Layer, replaced: str | None) -> str:
     if layer.grade is None or layer.identical:
         return "-"
     name = numbers.METRIC_NAMES.get(layer.headline, layer.headline)
-    return f"{layer.grade}, {name} {layer_value(layer, layer.headline)}"
+    return f"{replaced or layer.grade}, {name} {layer_value(layer, layer.headline)}"
 
 
 def _remark(layer: Layer, culprits: set[str]) -> str:
@@ -205,6 +222,11 @@ def _remark(layer: Layer, culprits: set[str]) -> str:
 
 def _next_step(report: Report) -> list[Block]:
     blocks: list[Block] = []
+    if found := report.reproduction:
+        blocks += [
+            found.description,
+            *([Command(found.command.splitlines())] if found.command else []),
+        ]
     if report.capture_hint:
         words = "For exact metrics and the tensors themselves, record both runs again with:"
         blocks += [words, Command([report.capture_hint])]

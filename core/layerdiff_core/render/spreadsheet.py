@@ -4,9 +4,10 @@ import io
 import math
 from csv import writer
 
+from layerdiff_core.config.typed_text import printable
+from layerdiff_core.models.prompts import without_prompts
+from layerdiff_core.models.report import Layer, Report
 from layerdiff_core.render.numbers import precision_of
-from layerdiff_core.report import Layer, Report
-from layerdiff_core.typed_text import printable
 
 _METRICS = (
     "rel_l2", "snr_db", "cosine", "angle_deg", "norm_ratio", "ipd", "max_abs_lower",
@@ -19,11 +20,12 @@ _FIELDS = (
 )  # fmt: skip
 COLUMNS = (
     *_FIELDS, "estimates", "bounds", "culprit", "first_position", "explanation",
-    "verdict", "baseline", "candidate",
+    "verdict", "baseline", "candidate", "own_error", "harm",
 )  # fmt: skip
 
 
-def csv(report: Report) -> str:
+def csv(report: Report, *, with_prompts: bool = False) -> str:
+    report = report if with_prompts else without_prompts(report)
     culprits = {culprit.module: culprit for culprit in report.culprits}
     rows = [_layer_row(layer) for layer in report.layers]
     measured = {layer.module for layer in report.layers}
@@ -46,8 +48,9 @@ def csv(report: Report) -> str:
 
 
 def _layer_row(layer: Layer) -> dict[str, object]:
-    row = {field: getattr(layer, field) for field in _FIELDS}
+    row = {field: getattr(layer, field) for field in (*_FIELDS, "own_error", "harm")}
     present = [] if layer.identical else [m for m in _METRICS if row[m] is not None]
+    present += ["harm"] * bool(layer.harm)
     # The ends of the range of the largest error are bounds unless whole tensors were kept.
     ends = layer.precision.get("max_abs", "bound")
     precision = {"max_abs_lower": ends, "max_abs_upper": ends, **layer.precision}

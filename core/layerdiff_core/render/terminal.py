@@ -4,10 +4,10 @@ import textwrap
 import unicodedata
 from collections.abc import Iterator, Sequence
 
+from layerdiff_core.config.typed_text import printable
+from layerdiff_core.models.report import Report, RunRef
 from layerdiff_core.render.blocks import Block, Command, Item, Table
 from layerdiff_core.render.outline import sections, verdict_words
-from layerdiff_core.report import Report, RunRef
-from layerdiff_core.typed_text import printable
 
 LAYERS = 10
 
@@ -23,21 +23,26 @@ _COLORS = {
 def text(
     report: Report, *, layers: int | None = LAYERS, width: int = 100, color: bool = False
 ) -> str:
-    def styled(words: str, style: str) -> str:
-        return f"\x1b[{style}m{words}\x1b[0m" if color else words
-
-    verdict = styled(verdict_words(report).upper(), _COLORS[report.verdict])
-    heading = f"{verdict}: {_run(report.candidate)} against {_run(report.baseline)}"
-    if report.is_audit:
-        heading = f"{verdict}: audit of {_run(report.candidate)}"
-    if report.noise:
-        heading += f", with the noise of {_run(report.noise)}"
-    lines = [heading, *wrapped(report.summary, width)]
+    """The whole report."""
+    lines = [heading(report, color), *wrapped(report.summary, width)]
     for section in sections(report, layers):
-        lines += ["", styled(section.title, _BOLD)]
+        lines += ["", _styled(section.title, _BOLD, color)]
         for block in section.blocks:
             lines += _block(block, width)
     return "\n".join(lines) + "\n"
+
+
+def heading(report: Report, color: bool) -> str:
+    verdict = _styled(verdict_words(report).upper(), _COLORS[report.verdict], color)
+    subject = f"{_run(report.candidate)} against {_run(report.baseline)}"
+    if report.conditions or report.is_audit:
+        subject = f"{'check' if report.conditions else 'audit'} of {_run(report.candidate)}"
+    noise = f", with the noise of {_run(report.noise)}" if report.noise else ""
+    return f"{verdict}: {subject}{noise}"
+
+
+def _styled(words: str, style: str, color: bool) -> str:
+    return f"\x1b[{style}m{words}\x1b[0m" if color else words
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:

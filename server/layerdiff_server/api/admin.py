@@ -2,12 +2,13 @@
 
 from fastapi import Request, Response
 
-from layerdiff_core.api import NewToken, Page, Pruned, Retention, Token, TokenRequest
+from layerdiff_core.models.api import NewToken, Page, Pruned, Retention, Token, TokenRequest
 from layerdiff_server.api.routing import api_router
+from layerdiff_server.api.web import access, login
+from layerdiff_server.api.web.dependencies import Admin, Paging, Reader
 from layerdiff_server.errors import InvalidError
-from layerdiff_server.store import retention, tokens
-from layerdiff_server.web import access, login
-from layerdiff_server.web.dependencies import Admin, Paging, Reader
+from layerdiff_server.store.access import tokens
+from layerdiff_server.store.retention import retention
 
 router = api_router("administration")
 

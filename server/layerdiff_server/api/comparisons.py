@@ -1,21 +1,29 @@
 """Comparing two runs, and the list of regressions."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from fastapi import Query, Response
+from fastapi import Depends, Query, Response
 
-from layerdiff_core import limits, render
-from layerdiff_core.api import ComparisonJob, ComparisonRequest, Regressions
-from layerdiff_core.frame import Name
-from layerdiff_core.report import Report
-from layerdiff_core.rules import Rules
+from layerdiff_core import render
+from layerdiff_core.config.rules import Rules
+from layerdiff_core.format import limits
+from layerdiff_core.format.frame import Name
+from layerdiff_core.models.api import ComparisonJob, ComparisonRequest, Regressions
+from layerdiff_core.models.report import Report
 from layerdiff_server.api.results import ModuleRules
 from layerdiff_server.api.routing import api_router
 from layerdiff_server.api.runs import Tags
-from layerdiff_server.store.outcomes import StoredComparison
-from layerdiff_server.store.regressions import list_regressions
-from layerdiff_server.store.window import Window
-from layerdiff_server.web.dependencies import During, Moment, Paging, Reader, parsed_options
+from layerdiff_server.api.web.dependencies import (
+    During,
+    Moment,
+    Paging,
+    Reader,
+    WithPrompts,
+    parsed_options,
+)
+from layerdiff_server.store.comparisons.regressions import list_regressions
+from layerdiff_server.store.runs.window import Window
 
 router = api_router("comparisons")
 
@@ -27,30 +35,43 @@ RENDERED: dict[int | str, dict[str, Any]] = {
 }
 
 
+def _rendering(
+    ctx: Reader, with_prompts: WithPrompts, format: Format = "json"
+) -> Callable[[Report], Response]:
+    def rendered(report: Report) -> Response:
+        if format == "json":
+            return Response(ctx.visible(report).model_dump_json(), media_type="application/json")
+        text = getattr(render, format)(report, with_prompts=with_prompts)
+        return Response(text, media_type=_MEDIA_TYPES[format])
+
+    return rendered
+
+
+Rendering = Annotated[Callable[[Report], Response], Depends(_rendering)]
+
+
 @router.get("/compare", response_model=Report, responses=RENDERED)
 def compare(
     ctx: Reader,
     candidate: Name,
     window: During,
+    rendered: Rendering,
     baseline: Annotated[Name | None, Query(description="The default is the project's.")] = None,
     noise: Annotated[
         str | None,
         Query(max_length=limits.NAME_LENGTH, description="A known-good run. Empty for none."),
     ] = None,
     options: Annotated[str | None, Query(description="JSON, as in the settings.")] = None,
-    format: Format = "json",
 ) -> Response:
     """The report, once it has seen every frame that arrived before this request."""
     pairing = ctx.pairing(baseline, candidate, noise, parsed_options(options), window)
-    return rendered(ctx.comparer.wait(pairing), format)
+    return rendered(ctx.comparer.wait(pairing).report())
 
 
 @router.post("/comparisons", status_code=202)
 def start_comparison(ctx: Reader, body: ComparisonRequest) -> ComparisonJob:
     """The same as a job. With a fresh result in the store it is done at once."""
-    window = Window.between(body.since, body.until)
-    pairing = ctx.pairing(body.baseline, body.candidate, body.noise, body.options, window)
-    return ctx.comparer.request(pairing, retry_failed=True)
+    return ctx.request(ctx.requested(body), retry_failed=True)
 
 
 @router.get("/comparisons/{job}")
@@ -59,8 +80,8 @@ def get_comparison(ctx: Reader, job: str) -> ComparisonJob:
 
 
 @router.get("/comparisons/{job}/report", response_model=Report, responses=RENDERED)
-def get_comparison_report(ctx: Reader, job: str, format: Format = "json") -> Response:
-    return rendered(ctx.comparer.job_result(job, ctx.identity.project), format)
+def get_comparison_report(ctx: Reader, job: str, rendered: Rendering) -> Response:
+    return rendered(ctx.comparer.job_result(job, ctx.identity.project).report())
 
 
 @router.get("/regressions")
@@ -87,10 +108,3 @@ def get_regressions(
         tags=tag,
         module=Rules.parse(module) if module else None,
     )
-
-
-def rendered(result: StoredComparison, format: Format) -> Response:
-    if format == "json":
-        return Response(result.report_json(), media_type="application/json")
-    text = getattr(render, format)(result.report())
-    return Response(text, media_type=_MEDIA_TYPES[format])

@@ -7,16 +7,16 @@ from typing import IO, Annotated
 import anyio
 from fastapi import Query, Request
 
-from layerdiff_core import archive
-from layerdiff_core.api import Receipt, Run
-from layerdiff_core.frame import Name
+from layerdiff_core.format import archive
+from layerdiff_core.format.frame import Name
+from layerdiff_core.models.api import Receipt, Run
 from layerdiff_server.api.routing import BYTES, api_router, binary
+from layerdiff_server.api.web import access, guards
+from layerdiff_server.api.web.dependencies import Context, Sender
 from layerdiff_server.errors import UnavailableError
-from layerdiff_server.store.ingest import checked_frame, store_frame
-from layerdiff_server.store.listing import describe_run
-from layerdiff_server.store.transfer import import_run
-from layerdiff_server.web import access, guards
-from layerdiff_server.web.dependencies import Context, Sender
+from layerdiff_server.store.runs.ingest import checked_frame, store_frame
+from layerdiff_server.store.runs.listing import describe_run
+from layerdiff_server.store.runs.transfer import import_run
 
 router = api_router("ingest")
 

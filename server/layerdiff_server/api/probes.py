@@ -3,9 +3,9 @@
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from layerdiff_server.store import queue
-from layerdiff_server.store.findings import finding_count
-from layerdiff_server.web.dependencies import ServerReader
+from layerdiff_server.api.web.dependencies import ServerReader
+from layerdiff_server.store.comparisons import queue
+from layerdiff_server.store.comparisons.findings import finding_count
 
 router = APIRouter(tags=["probes"])
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from layerdiff_core.api import (
+from layerdiff_core.models.api import (
     Baseline,
     BaselineChange,
     Page,
@@ -12,10 +12,21 @@ from layerdiff_core.api import (
     Webhook,
 )
 from layerdiff_server.api.routing import api_router
+from layerdiff_server.api.web.dependencies import (
+    Admin,
+    Paging,
+    Reader,
+    ServerAdmin,
+    checked_options,
+)
 from layerdiff_server.errors import InvalidError
-from layerdiff_server.store.projects import ProjectRecord, change_project, get_project, run_counts
-from layerdiff_server.store.runs import calibration_of
-from layerdiff_server.web.dependencies import Admin, Paging, Reader, ServerAdmin, checked_options
+from layerdiff_server.store.runs.projects import (
+    ProjectRecord,
+    change_project,
+    get_project,
+    run_counts,
+)
+from layerdiff_server.store.runs.runs import calibration_of
 
 router = api_router("projects")
 

@@ -1,28 +1,30 @@
 """What one run shows with no comparison."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Annotated, get_args
 
 from fastapi import Query, Response
 
-from layerdiff_core.api import (
+from layerdiff_core.config.rules import Rules
+from layerdiff_core.events import CustomMetric
+from layerdiff_core.format.frame import Name
+from layerdiff_core.models.api import (
     CheckName,
     CheckResults,
     CheckStatus,
     Gradient,
+    Health,
     MetricValue,
     Page,
     WholeTensor,
 )
-from layerdiff_core.events import CustomMetric
-from layerdiff_core.frame import Name
-from layerdiff_core.report import HealthFinding
-from layerdiff_core.rules import Rules
+from layerdiff_core.models.verdict import decide
 from layerdiff_server.api.routing import BYTES, api_router, binary
-from layerdiff_server.results import checks, gradients, tensors
-from layerdiff_server.store.frames import events
-from layerdiff_server.store.projects import get_project
-from layerdiff_server.web.dependencies import During, Paging, Reader, RunInPath
+from layerdiff_server.api.run_results import checks, gradients, tensors
+from layerdiff_server.api.web.dependencies import During, Paging, PromptReader, Reader, RunInPath
+from layerdiff_server.store.runs.frames import events
+from layerdiff_server.store.runs.projects import get_project
 
 router = api_router("results")
 
@@ -30,10 +32,13 @@ ModuleRules = Annotated[str | None, Query(description="Rules, as in LAYERDIFF_IN
 
 
 @router.get("/runs/{run}/health")
-def get_health(ctx: Reader, run: RunInPath, page: Paging, window: During) -> Page[HealthFinding]:
+def get_health(ctx: Reader, run: RunInPath, page: Paging, window: During) -> Health:
     """The first NaN or Inf, all-zero outputs, and float16 and float8 headroom."""
-    findings = ctx.services.health.findings(ctx.run_in_path(run), window)
-    return Page[HealthFinding](**page.of(findings))
+    record, calls = ctx.run_in_path(run), Counter[str]()
+    for result in checks.check_results(ctx.store, record, window):
+        calls[result.status] += result.calls
+    findings, reasons = ctx.services.health(record.pk, window).judged(record, calls)
+    return Health(verdict=decide(reasons), reasons=reasons, **page.of(findings))
 
 
 @router.get("/runs/{run}/checks")
@@ -91,7 +96,7 @@ def list_tensors(
 
 
 @router.get("/runs/{run}/tensors/{tensor}", response_class=Response, responses={200: binary(BYTES)})
-def get_tensor(ctx: Reader, run: RunInPath, tensor: str) -> Response:
+def get_tensor(ctx: PromptReader, run: RunInPath, tensor: str) -> Response:
     """One whole tensor, as safetensors."""
     data = tensors.tensor_file(ctx.source(ctx.run_in_path(run)), tensor)
     return Response(data, media_type=BYTES)

@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter
 
-from layerdiff_core.api import Problem
+from layerdiff_core.models.api import Problem
 
 BYTES = "application/octet-stream"
 PROBLEMS: dict[int | str, dict[str, Any]] = {

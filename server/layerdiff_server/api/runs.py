@@ -5,17 +5,24 @@ from typing import Annotated
 from fastapi import Path, Query, Response
 from fastapi.responses import StreamingResponse
 
-from layerdiff_core import archive, codec, limits
-from layerdiff_core.api import Control, ControlChange, FrameEntry, Page, Run, RunChange
-from layerdiff_core.context_filter import ContextFilter
-from layerdiff_core.frame import FrameKey, HexId, Name
-from layerdiff_core.report import Verdict
-from layerdiff_core.rules import Rules
-from layerdiff_core.steps import Steps
-from layerdiff_core.typed_text import parse_share
+from layerdiff_core.config.context_filter import ContextFilter
+from layerdiff_core.config.rules import Rules
+from layerdiff_core.config.steps import Steps
+from layerdiff_core.config.typed_text import parse_share
+from layerdiff_core.format import archive, codec, limits
+from layerdiff_core.format.frame import FrameKey, HexId, Name
+from layerdiff_core.models.api import Control, ControlChange, FrameEntry, Page, Run, RunChange
+from layerdiff_core.models.report import Verdict
 from layerdiff_server.api.routing import api_router, binary
-from layerdiff_server.store import frames, listing, runs, transfer
-from layerdiff_server.web.dependencies import Admin, Paging, Reader, RunInPath, SenderOrReader
+from layerdiff_server.api.web.dependencies import (
+    Admin,
+    Paging,
+    PromptReader,
+    Reader,
+    RunInPath,
+    SenderOrReader,
+)
+from layerdiff_server.store.runs import frames, listing, runs, transfer
 
 router = api_router("runs")
 
@@ -106,7 +113,7 @@ def list_frames(ctx: Reader, run: RunInPath, page: Paging) -> Page[FrameEntry]:
     responses={200: binary(codec.MEDIA_TYPE)},
 )
 def get_frame(
-    ctx: Reader, run: RunInPath, stream: HexId, seq: Annotated[int, Path(ge=0, lt=1 << 31)]
+    ctx: PromptReader, run: RunInPath, stream: HexId, seq: Annotated[int, Path(ge=0, lt=1 << 31)]
 ) -> Response:
     """A frame, byte for byte as it was sent."""
     data = ctx.source(ctx.run_in_path(run)).read_frame(FrameKey(stream, seq))
@@ -116,7 +123,7 @@ def get_frame(
 @router.get(
     "/runs/{run}/export", response_class=Response, responses={200: binary(archive.MEDIA_TYPE)}
 )
-def export_run(ctx: Reader, run: RunInPath) -> Response:
+def export_run(ctx: PromptReader, run: RunInPath) -> Response:
     """The run as one file, for `POST /api/v1/import`."""
     record = ctx.run_in_path(run)
     return StreamingResponse(

@@ -1,7 +1,8 @@
 """The dashboard's own files, and Plotly's bundle from the installed package."""
 
-import posixpath
-import re
+import json
+from base64 import b64encode
+from collections.abc import Callable
 from functools import cache
 from hashlib import sha256
 from importlib.util import find_spec
@@ -11,7 +12,6 @@ from layerdiff_server.errors import UnavailableError
 
 PLOTLY = "plotly.min.js"
 STYLES = [f"css/{name}.css" for name in ("theme", "base", "controls", "cards", "heatmap")]
-IMPORT = re.compile(r'(?<= from ")\.[^"]+(?=";$)', re.MULTILINE)
 
 _STATIC = Path(__file__).with_name("static")
 
@@ -26,29 +26,27 @@ def files() -> dict[str, bytes]:
 
 @cache
 def version() -> str:
-    """Part of every file's address, so that browsers may keep the files for ever."""
-    digest = sha256()
-    for content in files().values():
-        digest.update(content)
-    return digest.hexdigest()[:12]
+    """A hash of all the files. It is in their addresses, so browsers can cache them for ever."""
+    return sha256(b"".join(files().values())).hexdigest()[:12]
 
 
 def text(path: str) -> str:
     return files()[path].decode().replace("\r\n", "\n")
 
 
-def resolve(importer: str, relative: str) -> str:
-    return posixpath.normpath(posixpath.join(posixpath.dirname(importer), relative))
+def modules(*folders: str) -> list[str]:
+    """The JavaScript modules in these folders, or in any. Each is imported by this bare name."""
+    found = (path for path in files() if "/" in path and path.endswith(".js"))
+    return [path for path in found if path.startswith(folders or "")]
 
 
-@cache
-def module_closure(entry: str) -> list[str]:
-    """A JavaScript module and all that it imports."""
-    found = [entry]
-    for path in found:
-        imported = (resolve(path, relative) for relative in IMPORT.findall(text(path)))
-        found += [module for module in imported if module not in found]
-    return found
+def import_map(address_of: Callable[[str], str]) -> str:
+    return json.dumps({"imports": {path: address_of(path) for path in modules()}})
+
+
+def script_hash(source: str) -> str:
+    """The source expression with which a content security policy allows this inline script."""
+    return f"'sha256-{b64encode(sha256(source.encode()).digest()).decode()}'"
 
 
 def _plotly_bundle() -> Path:

@@ -1,26 +1,25 @@
 """A comparison as one HTML file that needs no server and no network."""
 
 import base64
-import json
 import re
-from dataclasses import asdict
-from hashlib import sha256
 from typing import Any
 
 from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse
 from pydantic_core import to_json
 
+from layerdiff_core.render.grades import replaced_grades
+from layerdiff_server.api.web.dependencies import Reader, WithPrompts
 from layerdiff_server.dashboard import assets
-from layerdiff_server.dashboard.compared import Compared, Pair, open_comparison
-from layerdiff_server.dashboard.grid.folding import fold_lines
+from layerdiff_server.dashboard.compared import Compared, View, open_comparison
+from layerdiff_server.dashboard.grid.heatmap import Heatmap
 from layerdiff_server.dashboard.grid.query import GridQuery
+from layerdiff_server.dashboard.grid.selection import facets
 from layerdiff_server.dashboard.views.answer import Grid
-from layerdiff_server.web.dependencies import Reader
 
 router = APIRouter()
 
-_VIEW = {"metric", "error", "view", "fold", "modules"}
+_VIEW = {"metric", "error", "view", "fold", "flip", "modules", "x", "y"}
 _TOKEN_FILTERS = {"request", "phase", "rank", "context"}
 _ENTRY = "pages/compare/exported.js"
 _CELLS = 60_000  # in each saved heatmap, which keeps the file small enough to attach to a ticket
@@ -28,51 +27,56 @@ _LEAST_COLUMNS, _MOST_COLUMNS, _MOST_ROWS = 24, 300, 2000
 
 
 @router.get("/export/comparison.html", response_class=HTMLResponse, tags=["comparisons"])
-def export_comparison(ctx: Reader, pairing: Pair, query: Grid) -> Response:
+def export_comparison(ctx: Reader, view: View, query: Grid, with_prompts: WithPrompts) -> Response:
     """The comparison page as one self-contained file. Waits for the comparison."""
-    compared = open_comparison(ctx.store, pairing, ctx.comparer.wait(pairing))
+    compared = open_comparison(ctx, view, ctx.comparer.wait(view.pairing) if view.pairing else None)
+    if not with_prompts:
+        compared = compared.without_prompts()
     names = (
-        re.sub(r"[^A-Za-z0-9_-]+", "_", run.name) for run in (pairing.candidate, pairing.baseline)
+        re.sub(r"[^A-Za-z0-9_-]+", "_", run.name)
+        for run in (compared.report.candidate, compared.report.baseline)
     )
     headers = {"Content-Disposition": f'attachment; filename="{"-vs-".join(names)}.html"'}
     return HTMLResponse(_document(compared, query), headers=headers)
 
 
-def _saved_heatmaps(compared: Compared, asked: GridQuery) -> dict[str, Any]:
-    """Every view and metric with a row for each module. The page folds them itself."""
-    modules, marked = compared.subject.sheet.modules, compared.subject.marked
-    lines = fold_lines(modules, range(len(modules)), GridQuery(), marked)
-    unfolded = sorted({line.block for line in lines if line.block and not line.folded})
+def _saved_heatmaps(compared: Compared, asked: GridQuery) -> dict[str, Heatmap]:
+    """Every view and metric with a row for each module. The page filters and groups the rows."""
+    modules = compared.subject.sheet.modules
     width = min(max(_CELLS // max(len(modules), 1), _LEAST_COLUMNS), _MOST_COLUMNS)
-    saved = {}
-    for error, measures in compared.measures.items():
-        for metric in measures:
-            for view in ("tokens", "steps", "types"):
-                choice = {"view": view, "error": error, "metric": metric, "fold": "none"}
-                query = GridQuery.model_validate(
-                    {
-                        **choice,
-                        **asked.model_dump(include=_TOKEN_FILTERS),
-                        "width": width,
-                        "height": _MOST_ROWS,
-                    }
-                )
-                heatmap = asdict(compared.heatmap(query))
-                saved[f"{view}/{error}/{metric}"] = {**heatmap, "unfolded": unfolded}
-    return saved
+    views: dict[str, dict[str, Any]] = {
+        "tokens": {"view": "tokens", "width": width},
+        "steps": {"view": "steps", "width": width},
+        "time": {"view": "time", "width": width},
+        "types": {"view": "tokens", "width": 1},  # each module's worst token
+    }
+    if asked.x and asked.view != "types":  # the zoom window keeps its detail
+        views[f"{asked.view}@{asked.x}"] = {**views[asked.view], "x": asked.x}
+    shared = {**asked.model_dump(include=_TOKEN_FILTERS), "fold": "none", "height": _MOST_ROWS}
+    return {
+        f"{name}/{error}/{metric}": compared.heatmap(
+            GridQuery.model_validate({**shared, **view, "error": error, "metric": metric})
+        )
+        for error, measures in compared.measures.items()
+        for metric in measures
+        for name, view in views.items()
+    }
 
 
 def _document(compared: Compared, query: GridQuery) -> str:
     saved = {
         "report": compared.report,
+        "grades": replaced_grades(compared.report),
+        "has_times": facets(compared.subject.sheet).has_times,
+        "has_heatmap": bool(compared.subject.sheet.modules),
         "heatmaps": _saved_heatmaps(compared, query),
         "view": query.model_dump(include=_VIEW, exclude_defaults=True),
         "filters": query.model_dump(include=_TOKEN_FILTERS, exclude_defaults=True),
     }
     data = to_json(saved, inf_nan_mode="null").decode().replace("<", "\\u003c")
-    imports = json.dumps({"imports": {p: _module_url(p) for p in assets.module_closure(_ENTRY)}})
+    imports = assets.import_map(lambda path: _script_url(assets.text(path)))
     start = f'import "{_ENTRY}";'
-    hashes = " ".join(f"'sha256-{_base64(sha256(s.encode()).digest())}'" for s in (imports, start))
+    hashes = " ".join(map(assets.script_hash, (imports, start)))
     policy = (
         f"default-src 'none'; script-src data: {hashes}; style-src 'unsafe-inline'; "
         "img-src data:; base-uri 'none'; form-action 'none'"
@@ -95,11 +99,6 @@ def _document(compared: Compared, query: GridQuery) -> str:
 <script type="module">{start}</script>
 </body>
 </html>"""
-
-
-def _module_url(path: str) -> str:
-    """Nothing is relative to a data: URL, so its imports name entries of the import map."""
-    return _script_url(assets.IMPORT.sub(lambda m: assets.resolve(path, m[0]), assets.text(path)))
 
 
 def _script_url(source: str) -> str:

@@ -2,10 +2,9 @@
 
 import threading
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from typing import Generic, TypeVar
 
-from cachetools import LRUCache
+from cachetools import LRUCache, cached
 
 _Value = TypeVar("_Value")
 
@@ -14,13 +13,6 @@ class Recent(Generic[_Value]):
     """The most recently used values, by a key that changes whenever the value would."""
 
     def __init__(self, size: int, weigh: Callable[[_Value], int] = lambda _: 1) -> None:
-        self._values: LRUCache[Hashable, _Value] = LRUCache(size, weigh)
-        self._lock = threading.Lock()
-
-    def get(self, key: Hashable, build: Callable[[], _Value]) -> _Value:
-        with self._lock, suppress(KeyError):
-            return self._values[key]
-        built = build()  # outside the lock: one slow run must not hold up the others' pages
-        with self._lock, suppress(ValueError):  # a value heavier than the whole cache is not kept
-            return self._values.setdefault(key, built)
-        return built
+        # `cached` builds outside its lock, so one slow run does not hold up the others' pages.
+        keep = cached(LRUCache(size, weigh), lambda key, _: key, threading.Lock())
+        self.get: Callable[[Hashable, Callable[[], _Value]], _Value] = keep(lambda _, make: make())

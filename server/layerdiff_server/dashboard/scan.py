@@ -6,16 +6,18 @@ import time
 import weakref
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
 import numpy as np
 
-from layerdiff_core.codec import decode_frame
+from layerdiff_analysis.health.scan import HealthScan
+from layerdiff_analysis.read.requests import RequestReader
+from layerdiff_analysis.read.source import RunSource
+from layerdiff_analysis.tile import CellState
 from layerdiff_core.events import TokenTexts
-from layerdiff_core.frame import Frame, FrameKey
-from layerdiff_server.analysis.health.scan import HealthScan
-from layerdiff_server.analysis.read.source import RunSource
-from layerdiff_server.analysis.tile import CellState
+from layerdiff_core.format.codec import decode_frame
+from layerdiff_core.format.frame import Frame, FrameKey
 from layerdiff_server.dashboard.grid.activations import PLANES, pass_parts
 from layerdiff_server.dashboard.grid.cells import module_planes
 from layerdiff_server.dashboard.grid.heatmap import Subject
@@ -27,7 +29,7 @@ _BATCH_BYTES = 16 << 20
 
 
 class Spill:
-    """Arrays in an unnamed temporary file, which goes when the last reader does."""
+    """Arrays in an unnamed temporary file. It is closed once nothing refers to them."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -56,12 +58,14 @@ class RunScan:
         self.subject = Subject(Sheet([]))  # marks the run's first NaN or Inf
         self.unmapped: list[str] = []
         self.frames = 0
+        self.revision = 0  # the run's count of frames when it was last read to its end
         self._seen: set[FrameKey] = set()
         self._parts: list[tuple[FrameKey, Part]] = []
         self._health = HealthScan()
+        self._requests = RequestReader()
         self._classes: dict[str, str] = {}
         self._unmapped: set[str] = set()
-        self._texts: dict[int, str] = {}
+        self.texts: dict[int, str] = {}
         self._spill = Spill()
         self._lock = threading.Lock()
 
@@ -81,7 +85,8 @@ class RunScan:
     def _add(self, batch: list[Frame]) -> None:
         passes = [item for frame in batch for item in frame.passes]
         found = []
-        for part, outputs in pass_parts(passes, batch[0].stream.rank):
+        name_requests = partial(self._requests.read, batch[0].stream.id)
+        for part, outputs in pass_parts(passes, batch[0].stream.rank, name_requests):
             for each in outputs:
                 self._classes.update(each.classes)
                 self._unmapped |= each.unmapped
@@ -93,12 +98,12 @@ class RunScan:
             self._health.add(frame)
             for event in frame.events:
                 if isinstance(event, TokenTexts):
-                    self._texts.update(event.texts)
+                    self.texts.update(event.texts)
 
     def _publish(self) -> None:
         self._parts.sort(key=lambda entry: entry[0])
         subject = Subject(Sheet([part for _, part in self._parts]))
-        subject.classes, subject.texts = dict(self._classes), dict(self._texts)
+        subject.classes, subject.texts = dict(self._classes), dict(self.texts)
         first = next(iter(self._health.nonfinite.values()), None)
         if first is not None:
             columns = subject.sheet.columns

@@ -7,11 +7,11 @@ from sqlalchemy import Connection, delete, select, update
 
 from layerdiff_server.errors import NotFoundError
 from layerdiff_server.jobs.loop import log
-from layerdiff_server.store.projects import get_project
-from layerdiff_server.store.queue import Pairing
-from layerdiff_server.store.regressions import list_regressions
-from layerdiff_server.store.runs import RunRecord, run_by_pk
-from layerdiff_server.store.schema import announcements, projects
+from layerdiff_server.store.comparisons.queue import Pairing
+from layerdiff_server.store.comparisons.regressions import list_regressions
+from layerdiff_server.store.db.schema import announcements, projects
+from layerdiff_server.store.runs.projects import get_project
+from layerdiff_server.store.runs.runs import RunRecord, run_by_pk
 from layerdiff_server.store.store import Store
 
 _ATTEMPTS = 12  # with pauses that double from 2 s: a little over an hour in all

@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from sqlalchemy import Row
 
-from layerdiff_core.api import ComparisonJob
+from layerdiff_analysis import ANALYSIS_VERSION
+from layerdiff_core.models.api import ComparisonJob
 from layerdiff_server.errors import (
     ComparisonFailedError,
     ConflictError,
@@ -17,13 +18,14 @@ from layerdiff_server.errors import (
     UnavailableError,
 )
 from layerdiff_server.jobs.runner import Runner
-from layerdiff_server.store import queue
-from layerdiff_server.store.outcomes import StoredComparison
-from layerdiff_server.store.queue import Pairing
-from layerdiff_server.store.schema import comparisons
+from layerdiff_server.store.comparisons import queue
+from layerdiff_server.store.comparisons.outcomes import StoredComparison
+from layerdiff_server.store.comparisons.queue import Pairing
+from layerdiff_server.store.db.schema import comparisons
 from layerdiff_server.store.store import Store
 
 WAITING_REQUESTS = 64
+QUEUED_JOBS = 32  # for each token, in each server
 
 _COMPUTING_REQUESTS = 2  # each may take a gigabyte
 _POLL_SECONDS = (0.01, 0.25)  # at first, and at most
@@ -36,20 +38,33 @@ class Comparer:
         self._store, self._runner, self._on_request = store, runner, on_request
         self._waiting = threading.Semaphore(WAITING_REQUESTS)
         self._computing = threading.Semaphore(_COMPUTING_REQUESTS)
+        self._queued: dict[str | None, set[int]] = {}
+        self._queueing = threading.Lock()
 
     def stored(self, pairing: Pairing) -> StoredComparison | None:
         """The latest result, which may be stale. Nothing is computed."""
         row = queue.find(self._store, pairing.row)
         if row is None or row.verdict is None or row.error is not None:
             return None
+        if row.analysis_version != ANALYSIS_VERSION:  # its tiles may have another layout
+            return None
         return StoredComparison.of(self._store, row, pairing.is_satisfied_by(row))
 
-    def request(self, pairing: Pairing, *, retry_failed: bool = False) -> ComparisonJob:
-        """Queue the comparison, unless its outcome is fresh."""
+    def request(
+        self, pairing: Pairing, reader: str | None = None, *, retry_failed: bool = False
+    ) -> ComparisonJob:
+        """Queue the comparison, unless its outcome is fresh. `reader` is the id of a token."""
         row = queue.find(self._store, pairing.row)
         if row and pairing.is_satisfied_by(row) and not (retry_failed and row.error):
             return _job(row, pairing, row.served)
-        pk, ticket = queue.request(self._store, pairing)
+        with self._queueing:
+            own = self._queued[reader] = queue.unfinished(self._store, self._queued.get(reader, ()))
+            if len(own) >= QUEUED_JOBS and not (row and row.pk in own):
+                raise OverloadedError(
+                    f"This token has {QUEUED_JOBS} comparisons in the queue. Wait for one to end."
+                )
+            pk, ticket = queue.request(self._store, pairing)
+            own.add(pk)
         self._on_request(pk)
         return _job(queue.get(self._store, pk), pairing, ticket)
 

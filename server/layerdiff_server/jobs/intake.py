@@ -5,15 +5,15 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from layerdiff_core import limits, spool
-from layerdiff_core.codec import encode_frame
 from layerdiff_core.errors import FrameError, NewerFormatError
-from layerdiff_core.stand_in import stand_in
+from layerdiff_core.format import limits, spool
+from layerdiff_core.format.codec import encode_frame
+from layerdiff_core.format.stand_in import stand_in
 from layerdiff_server.errors import ConflictError
 from layerdiff_server.jobs.loop import log
 from layerdiff_server.metrics import Metrics
-from layerdiff_server.store.ingest import checked_frame, store_frame
-from layerdiff_server.store.runs import run_by_id
+from layerdiff_server.store.runs.ingest import checked_frame, store_frame
+from layerdiff_server.store.runs.runs import run_by_id
 from layerdiff_server.store.store import Store
 
 

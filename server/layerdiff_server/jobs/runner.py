@@ -11,12 +11,12 @@ from layerdiff_core.errors import LayerdiffError
 from layerdiff_server.errors import SupersededError, UnavailableError
 from layerdiff_server.jobs import stretches
 from layerdiff_server.jobs.announcer import announce_if_standing
-from layerdiff_server.jobs.audits import note_findings
+from layerdiff_server.jobs.audits import note_findings, with_stored
 from layerdiff_server.jobs.loop import log
 from layerdiff_server.metrics import Metrics
-from layerdiff_server.store import outcomes, queue
-from layerdiff_server.store.listing import describe_run, moment
-from layerdiff_server.store.queue import Lease, LeaseLostError
+from layerdiff_server.store.comparisons import outcomes, queue
+from layerdiff_server.store.comparisons.queue import Lease, LeaseLostError
+from layerdiff_server.store.runs.listing import describe_run, moment
 from layerdiff_server.store.store import Store
 
 _KEPT_COMPARISONS = 16
@@ -38,9 +38,7 @@ class Runner:
         try:
             with self._heartbeat(lease) as report_progress:
                 self._compare(lease, report_progress)
-        except LeaseLostError:
-            queue.release(self._store, lease, 0)
-        except SupersededError:  # retention took a frame that it was about to read
+        except (LeaseLostError, SupersededError):  # superseded: retention trimmed a frame
             queue.release(self._store, lease, 0)
         except UnavailableError:
             with suppress(UnavailableError):  # then the lease runs out by itself
@@ -63,7 +61,7 @@ class Runner:
 
     def _compare(self, lease: Lease, report_progress: Callable[[float], None]) -> None:
         store, started = self._store, time.monotonic()
-        # A job that nobody waits for need not redo as a whole what it has done in stretches.
+        # A result made in stretches is enough, unless a caller waits for the whole run's.
         pairing, row = lease.pairing, lease.row
         is_done = pairing.is_satisfied_by if row.due_at == 0 else pairing.is_answered_by
         if is_done(row) and row.error is None:
@@ -74,18 +72,20 @@ class Runner:
         seconds = time.monotonic() - started
         is_live = describe_run(store, lease.pairing.candidate).state == "live"
         with store.db.write() as connection:
-            # Resting as long as it worked keeps one growing run from taking a whole worker.
+            # Pause the job as long as it took, so that a growing run cannot take a whole worker.
             pause = max(seconds, _SHORTEST_PAUSE)
+            own = report
+            if pairing.options.audit:
+                report = with_stored(connection, pairing, own)
             stretches.note_stretch(store, connection, lease, progress)
+            running = stretches.relied_on(progress, report)
+            queue.renew(store, connection, lease, running=running, warm=is_live)
             outcomes.save_report(store, connection, lease, progress.tiles, report, pause)
-            queue.mark_warm(connection, lease, is_live)
             if report.verdict == "regression":
                 announce_if_standing(store, connection, pairing)
             if pairing.options.audit == "copies":
                 ends = {k: moment(v) for k, v in vars(pairing.window).items() if v is not None}
-                note_findings(
-                    store, connection, pairing.candidate, "copies", report.culprits, **ends
-                )
+                note_findings(store, connection, pairing.candidate, "copies", own, **ends)
         self._metrics.comparisons.labels(report.verdict).observe(seconds)
         if is_live:
             with self._lock:

@@ -4,12 +4,12 @@ from collections import defaultdict
 
 from sqlalchemy import select, update
 
-from layerdiff_core.tags import ASIDE_TAG
+from layerdiff_core.models.tags import ASIDE_TAG
 from layerdiff_server.jobs.announcer import announce
-from layerdiff_server.store import queue
-from layerdiff_server.store.listing import Standing, has_tag
-from layerdiff_server.store.projects import read_project
-from layerdiff_server.store.schema import comparisons, projects, runs
+from layerdiff_server.store.comparisons import queue
+from layerdiff_server.store.db.schema import comparisons, projects, runs
+from layerdiff_server.store.runs.listing import Standing, has_tag
+from layerdiff_server.store.runs.projects import read_project
 from layerdiff_server.store.store import Store
 
 DEBOUNCE_SECONDS = 0.5  # from a run's first new frame, so a busy run is not put off for ever
@@ -47,6 +47,7 @@ def schedule(store: Store, debounce: float = DEBOUNCE_SECONDS) -> bool:
 
 def find_forgotten(store: Store) -> None:
     """Mark the runs whose verdict is stale with no job to mend it, as after an upgrade."""
+    queue.outdate_abandoned(store)
     with store.db.read() as connection:
         names = connection.scalars(
             select(projects.c.name).where(projects.c.setup.is_not(None))

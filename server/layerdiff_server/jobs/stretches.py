@@ -10,19 +10,23 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection
 
-from layerdiff_core.report import Report
-from layerdiff_server.analysis import ANALYSIS_VERSION
-from layerdiff_server.jobs.carrying import Suspects, carried, with_earlier
-from layerdiff_server.store import evidence, outcomes, queue
-from layerdiff_server.store.frames import StoredRun
-from layerdiff_server.store.queue import Lease, Pairing
-from layerdiff_server.store.runs import lock_run
-from layerdiff_server.store.selection import EVERY_PLACE, SelectedRun, next_place, time_at
+from layerdiff_analysis import ANALYSIS_VERSION
+from layerdiff_analysis.verdict.carrying import Suspects, carried, settled, with_earlier
+from layerdiff_analysis.verdict.decision import decided, no_data
+from layerdiff_core.models.report import Report
+from layerdiff_server.store.comparisons import outcomes, queue
+from layerdiff_server.store.comparisons.queue import Lease, Pairing
+from layerdiff_server.store.retention import evidence
+from layerdiff_server.store.runs import processes
+from layerdiff_server.store.runs.frames import StoredRun
+from layerdiff_server.store.runs.runs import lock_run
+from layerdiff_server.store.runs.selection import EVERY_PLACE, SelectedRun, next_place, time_at
+from layerdiff_server.store.runs.window import written
 from layerdiff_server.store.store import Store
-from layerdiff_server.store.window import written
 
 if TYPE_CHECKING:
-    from layerdiff_server.analysis.comparison import Comparison
+    from layerdiff_analysis.comparison import Comparison
+    from layerdiff_analysis.verdict.comparison import Ending
 
 STRETCH_TOKENS = 20_000
 # Each stretch reads the baseline again, and a run of about the baseline's size is never cut.
@@ -63,7 +67,8 @@ def compare(
                 progress.suspects.add(tile)
             if following is None:
                 outcomes.add_tile(store, lease, progress.tiles, tile)
-        report = progress.comparison.report()
+        ending = _ending(pairing, progress.comparison) if following is None else "running"
+        report = progress.comparison.report(ending)
         if steps := progress.suspects.steps(
             c.module for c in report.culprits if c.module not in named
         ):
@@ -88,6 +93,22 @@ def note_stretch(store: Store, connection: Connection, lease: Lease, progress: P
     earlier = progress.earlier and progress.earlier.model_dump_json()
     start = progress.source.stretch.start
     queue.renew(store, connection, lease, stretch_start=start, earlier=earlier)
+
+
+def relied_on(progress: Progress, report: Report) -> str | None:
+    """For `comparisons.running`: the processes that may still send the missing requests."""
+    if not any(r.code == "requests_missing" and r.kind == "no_data" for r in report.reasons):
+        return None
+    return processes.encode(progress.comparison.alignment.candidate.open_streams)
+
+
+def _ending(pairing: Pairing, comparison: "Comparison") -> "Ending":
+    """What is known of the candidate's processes whose goodbye the comparison has not read."""
+    run, until = pairing.candidate, pairing.window.until
+    if run.state == "finished" or (until is not None and until <= run.updated_at):
+        return "ended"
+    streams = comparison.alignment.candidate.open_streams
+    return "running" if processes.are_running(streams, run.updated_at) else "unknown"
 
 
 def _same_basis(lease: Lease) -> bool:
@@ -116,17 +137,17 @@ def _first_stretch(lease: Lease) -> range:
 def _earlier(store: Store, lease: Lease, stretch: range) -> Report | None:
     row = lease.row
     earlier = Report.model_validate_json(row.earlier) if stretch.start and row.earlier else None
-    if lease.pairing.candidate.trimmed and row.verdict == "regression" and _same_basis(lease):
-        # Most of the frames that showed it may be gone.
+    if lease.pairing.candidate.trimmed and row.verdict and not row.error and _same_basis(lease):
+        # The frames behind the last report's faults and doubts may be gone.
         last = outcomes.StoredComparison.of(store, row, fresh=False).report()
-        return carried(with_earlier(last, earlier))
+        return carried(with_earlier(settled(last), earlier))
     return earlier
 
 
 def _begun(store: Store, pairing: Pairing, stretch: range, earlier: Report | None) -> Progress:
     # Imported here so that commands that compare nothing start sooner.
-    from layerdiff_server.analysis.blame.noise import FALSE_ALARM_RATE
-    from layerdiff_server.analysis.comparison import Comparison
+    from layerdiff_analysis.blame.noise import FALSE_ALARM_RATE
+    from layerdiff_analysis.comparison import Comparison
 
     baseline = StoredRun(store, pairing.baseline)
     candidate = SelectedRun(store, pairing.candidate, pairing.window, stretch)
@@ -144,8 +165,10 @@ def _scoped(store: Store, source: SelectedRun, report: Report) -> Report:
     notes = []
     if source.window:
         notes.append(f"This covers only the candidate's passes {source.window}.")
-        if report.verdict == "inconclusive" and not source.has_passes():
-            report.summary = f"The candidate has no passes {source.window}. Choose another time."
+        if any(reason.code == "no_rows" for reason in report.reasons) and not source.has_passes():
+            words = f"The candidate has no passes {source.window}. Choose another time."
+            others = [reason for reason in report.reasons if reason.code != "no_rows"]
+            report = decided(report, [no_data("empty_window", words), *others])
     if source.stretch.start:
         notes.append(
             "The candidate is long, so it is judged a stretch at a time. The verdict and the "

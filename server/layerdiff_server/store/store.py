@@ -1,16 +1,17 @@
 """A store: its folder, its database and, if there is one, its bucket."""
 
-import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from sqlalchemy import URL, select
 
-from layerdiff_core import settings
+from layerdiff_core.config import settings
+from layerdiff_core.private_files import make_folders, open_private
 from layerdiff_server.errors import UnavailableError
-from layerdiff_server.store import migrate, schema
-from layerdiff_server.store.database import Database
-from layerdiff_server.store.objects import Bucket
+from layerdiff_server.store.db import migrate, schema
+from layerdiff_server.store.db.database import Database
+from layerdiff_server.store.db.objects import Bucket
 
 
 @dataclass(frozen=True)
@@ -25,17 +26,17 @@ class Store:
     ) -> "Store":
         """Create what is missing and migrate."""
         file = directory / "layerdiff.db"
+        database = Database(database_url or URL.create("sqlite", database=str(file)))
         try:
-            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if database_url is None and not file.exists():
-                # Token ids spell out prompts, so the file is its owner's alone.
-                os.close(os.open(file, os.O_CREAT | os.O_WRONLY, 0o600))
+            make_folders(directory)
+            if database.is_sqlite and not (file := Path(database.url.database or "")).exists():
+                with suppress(FileNotFoundError):  # the database reports a missing folder itself
+                    open_private(file, "ab").close()  # SQLite gives its journals the same mode
         except OSError as error:
             raise UnavailableError(
                 f"The store at {directory} cannot be used: {error.strerror}. "
                 "Set LAYERDIFF_DIR to a folder that you can write to."
             ) from None
-        database = Database(database_url or URL.create("sqlite", database=str(file)))
         migrate.upgrade(database)
         return cls(directory, database, Bucket(s3_url) if s3_url else None)
 

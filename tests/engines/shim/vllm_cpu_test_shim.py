@@ -1,9 +1,10 @@
 """Test-only: plain-torch stand-ins for the CPU kernels that vLLM's PyPI (CUDA) wheel lacks.
 
-Causal decoder attention only: no ALiBi, soft cap, sinks or fp8 cache.
+Attention has no ALiBi, soft cap, sinks or fp8 cache. Experts are gated by SiLU, with no bias.
 """
 
 import os
+from contextlib import suppress
 from itertools import pairwise
 
 import torch
@@ -59,7 +60,7 @@ def _attention(
     s_aux,
     **_,
 ):
-    assert causal and alibi_slopes is None and not softcap and s_aux is None
+    assert alibi_slopes is None and not softcap and s_aux is None
     q, n = query_start_loc.tolist(), key_cache.shape[2]
     for i, length in enumerate(seq_lens.tolist()):
         a, b = q[i], q[i + 1]
@@ -69,9 +70,25 @@ def _attention(
         )
         back = torch.arange(length - (b - a), length)[:, None] - torch.arange(length)
         mask = (back >= 0) & (back < (sliding_window if sliding_window > 0 else length))
+        mask = mask if causal else None
         output[a:b] = torch.nn.functional.scaled_dot_product_attention(
             query[a:b].transpose(0, 1), k, v, mask, scale=scale, enable_gqa=True
         ).transpose(0, 1)
+
+
+def _unpacked(weight, packed, isa):
+    packed.copy_(weight)
+
+
+def _experts(out, rows, w13, w2, w13_bias, w2_bias, weights, chosen, skip_weighted, act, isa):
+    assert act == "silu" and w13_bias is None and w2_bias is None and not skip_weighted
+    total = torch.zeros(rows.shape)
+    for expert in chosen[chosen >= 0].unique().tolist():
+        row, slot = (chosen == expert).nonzero(as_tuple=True)
+        gate, up = (rows[row] @ w13[expert].T).chunk(2, -1)
+        result = (torch.nn.functional.silu(gate) * up) @ w2[expert].T
+        total.index_add_(0, row, result * weights[row, slot, None])
+    out.copy_(total)
 
 
 def _gumbel(logits, seeds):
@@ -86,6 +103,18 @@ def _gumbel(logits, seeds):
             for row, s in zip(logits, seeds.tolist(), strict=True)
         ]
     )
+
+
+def _mend_interpreter():
+    """Triton's interpreter makes integers of a scalar's `&` with a mask, then refuses them."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    load = InterpreterBuilder.create_masked_load
+
+    def masked_load(builder, pointers, mask, *rest):
+        return load(builder, pointers, TensorHandle(mask.data.astype(bool), mask.dtype), *rest)
+
+    InterpreterBuilder.create_masked_load = masked_load
 
 
 def register():
@@ -111,8 +140,20 @@ def register():
             "(Tensor p, Tensor(a!) q, Tensor(b!)? k, int h, Tensor c, bool neox) -> ()",
             _rope,
         ),
+        (
+            "prepack_moe_weight(Tensor weight, Tensor(a!) packed, str isa) -> ()",
+            _unpacked,
+        ),
+        (
+            "cpu_fused_moe(Tensor(a!) out, Tensor rows, Tensor w13, Tensor w2, Tensor? b13, "
+            "Tensor? b2, Tensor weights, Tensor chosen, bool skip, str act, str isa) -> ()",
+            _experts,
+        ),
     ]:
         _lib.impl(_lib.define(schema), fn, "CompositeExplicitAutograd")
+    torch.library.register_fake("_C::cpu_fused_moe", lambda *_: None, lib=_lib)
+    with suppress(ImportError):
+        _mend_interpreter()
     try:
         from vllm import _cpu_ops as ops  # 0.35
     except ImportError:

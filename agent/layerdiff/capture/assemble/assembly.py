@@ -12,18 +12,22 @@ from layerdiff.capture.assemble.layouts import Planner
 from layerdiff.capture.assemble.plan import Plan, Source
 from layerdiff.capture.assemble.thinning import Thinner, is_nonfinite
 from layerdiff.capture.assemble.unsampled import without_unsampled
-from layerdiff.capture.model.adapter import Continuation, Feed, Grid, Tokens
+from layerdiff.capture.model.adapter import Continuation, Feed, Tokens
+from layerdiff.capture.model.grid import Grid
 from layerdiff.capture.state.weak import ByIdentity
 from layerdiff.capture.trace import whole
+from layerdiff.capture.trace.allowance import Allowance
 from layerdiff.capture.trace.next_tokens import NextTokens
-from layerdiff.capture.trace.row_choice import NONFINITE_ROWS, RowChoice
+from layerdiff.capture.trace.row_choice import RowChoice
 from layerdiff.capture.trace.tape import Chunk
-from layerdiff.capture.trace.tokens import Places, TokenTable
+from layerdiff.capture.trace.tokens import NONFINITE_ROWS, Places, TokenTable
 from layerdiff_core.records import TOKEN, UNMAPPED, ContextValue, Layout, Pass, TokenFlag
 from layerdiff_core.schedule import Schedule
 
-_PASS_ROWS = 900_000  # leaves a frame room for the rows with NaN, and for whole tensors
+_PASS_ROWS = 900_000  # so that rows with NaN and whole tensors still fit a frame
 _CACHED_PLANS = 64
+_JOINED_ENTRIES = 20_000  # in the logs of the stray calls that share a pass
+_JOINED_ROWS = 200_000
 _NO_GRID = Grid(1, 0)
 
 _plans: dict[Any, tuple[Plan, NDArray[np.int64] | None]] = {}
@@ -46,15 +50,45 @@ class PendingPass:
     replayed: bool = False  # some of its calls ran in a CUDA graph
     dropped: bool = False  # the queue had no room for a chunk
     failed: bool = False  # a chunk raised
-    chunks: list[Chunk] = field(default_factory=list)  # of a stray, which waits to be whole
+    chunks: list[Chunk] = field(default_factory=list)  # of a stray, held until it is joined
+    entries: int = 0  # in the logs of `chunks`
+    rows: int = 0
     copies: dict[int, whole.Copy] = field(default_factory=dict)  # by place in the log
     assembly: "Assembly | None" = None
     next_tokens: NextTokens | None = None
     began_at: float = field(default_factory=time.time)
 
-    def can_join(self, other: "PendingPass") -> bool:
+    def hold(self, chunk: Chunk) -> None:
+        self.chunks.append(chunk)
+        self.entries, self.rows = self.entries + len(chunk.log), self.rows + chunk.summaries.rows
+
+    def join(self, other: object) -> bool:
+        """Take in a later stray call of the same step. False if it needs a pass of its own."""
+        if not (isinstance(other, PendingPass) and other.stray and other.feed is self.feed):
+            return False
         same = (self.step, self.salt, self.context) == (other.step, other.salt, other.context)
-        return same and self.stray and other.stray and self.feed is other.feed
+        if not same or self.entries > _JOINED_ENTRIES or self.rows > _JOINED_ROWS:
+            return False
+        self.copies |= {at + self.entries: copy for at, copy in other.copies.items()}
+        for chunk in other.chunks:
+            self.hold(chunk)
+        return True
+
+    def absorb(self, chunks: list[Chunk]) -> None:
+        if not self.failed:
+            self.failed = True
+            self.assembly = self.assembly or Assembly(self)
+            self.assembly.absorb(chunks, self.choice)
+            self.failed = False
+
+    def finish(self, allowance: Allowance) -> tuple[list[Pass], int]:
+        if self.chunks:
+            self.absorb(self.chunks)
+        assembly, self.assembly = self.assembly, None
+        if assembly is None or self.failed:  # with no assembly, the rules left nothing
+            return [], 0
+        item, refused = assembly.finish(self, allowance)
+        return [] if item is None else [item], refused
 
 
 class Assembly:
@@ -70,7 +104,7 @@ class Assembly:
             self._tokens.picks = choice.picks
         self.contents.absorb(chunks, self._thinner)
 
-    def finish(self, pending: PendingPass, allowance: whole.Allowance) -> tuple[Pass | None, int]:
+    def finish(self, pending: PendingPass, allowance: Allowance) -> tuple[Pass | None, int]:
         """The pass, if a request of it is sampled, and how many tensors were not kept whole."""
         contents, tokens = self.contents, self._tokens
         contents.close()
@@ -124,7 +158,7 @@ class Assembly:
         return item if sampled is None else without_unsampled(item, sampled), refused
 
     def _leave_out(self, item: Pass, plan: Plan, choice: RowChoice | None) -> None:
-        """Tokens that were not chosen, whose request is not sampled, or that a stage cut off."""
+        """Drop the tokens that were not chosen or sampled, or that did not fit a graph's stage."""
         if choice is None and self._fed.sampled is None:
             return
         kept = self._fed.wanted(item.tokens)
@@ -137,7 +171,7 @@ class Assembly:
         self._thinner.restrict(kept)
 
     def _plan(self, pending: PendingPass) -> tuple[Plan, NDArray[np.int64] | None]:
-        """The plan, and which distinct row each of its rows is, unless they are in order."""
+        """Return the plan, and each row's index among the distinct rows, or None if in order."""
         contents, grid = self.contents, self._grid
         two_sided = bool(grid.length and (grid.encoder_length or grid.samples))
         key = None

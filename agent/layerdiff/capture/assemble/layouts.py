@@ -16,9 +16,10 @@ from layerdiff.capture.assemble.plan import (
 )
 from layerdiff.capture.model.module_info import ModuleInfo
 from layerdiff.capture.state.context import difference, laid_over
+from layerdiff.capture.trace.shapes import TOKENS, Axis
 from layerdiff.capture.trace.tape import RETURN
 from layerdiff.capture.trace.tokens import Places, TokenTable, find_rows
-from layerdiff.capture.trace.views import TOKENS, Axis, TensorView
+from layerdiff.capture.trace.views import TensorView
 from layerdiff_core.records import UNMAPPED, ContextValue, Layout
 
 _MEMORY_SLOT = re.compile(r"encoder_(hidden|out|last)|key_value_states|^memory$")
@@ -26,7 +27,7 @@ _RECENT = 3  # tensors of one width from which rows may have been picked
 
 
 class Planner:
-    """Reads one log. With `trust_shapes` off, only hashes say whose a row is."""
+    """Reads one log. With `trust_shapes` off, rows are traced to tokens by hash alone."""
 
     def __init__(
         self,
@@ -38,8 +39,8 @@ class Planner:
         rows_were_chosen: bool,
         last_rows: int,
     ) -> None:
-        self._last_rows = last_rows  # with no source to look in, so many rows are last tokens'
-        self._partial = rows_were_chosen  # so a picked row's source may not have been read
+        self._last_rows = last_rows  # a tensor with this many rows holds each last token's
+        self._partial = rows_were_chosen  # a picked row's source may then be unread
         self._contents, self._tokens, self._sources = contents, tokens, sources
         self._two_sided, self._trust_shapes = two_sided, trust_shapes
         self._calls: list[PlannedCall] = []
@@ -89,7 +90,7 @@ class Planner:
         while running is not None and running.info.is_implied and running.info not in wanted:
             running = running.parent
         for outer in wanted:
-            # A call that was seen, such as the root's, already stands for those around it.
+            # Imply no call outside one that was seen, such as the root's.
             if running is None or len(outer.path) > len(running.info.path):
                 running = self._begin(outer, running)
         return running
@@ -109,8 +110,9 @@ class Planner:
         is_memory = self._two_sided and bool(_MEMORY_SLOT.search(slot))
         if self._two_sided and call.parent and not (call.info.encoder or call.parent.in_tower):
             # A tower is the part of a text model that is handed an image, and no tokens.
-            if view.is_integer and split.token_axis:
-                call.in_tower = False
+            # Integers are no image, though they may have no token axis, as M-RoPE's positions.
+            if view.is_integer:
+                call.in_tower &= not split.token_axis
             elif equal and not (call.inputs or split.token_axis or equal[-1].is_memory):
                 call.in_tower = any(tensor is equal[-1] for _, tensor in call.parent.inputs)
         # An encoder-decoder's own ids and features are the encoder's.
@@ -154,7 +156,7 @@ class Planner:
             and not view.logits
             and not (view.sharding and view.sharding != equal[-1].view.sharding)
         ):
-            # Experts that return only zeros are equal, yet their rows are other tokens'.
+            # Share a tensor only on the same axis. Two experts can both return zeros.
             is_leaf = call is self._calls[-1]
             clashes = is_leaf and axis is not None and axis.kind == "found"
             if is_leaf and split.token_axis and split.encoder_axis:
@@ -197,7 +199,7 @@ class Planner:
             return None
         main = call.inputs[0][1]
         axis = _shared_axis(main, view)
-        # Shapes alone do not say that an order was kept, unless the rows were picked.
+        # Inherit the axis of picked rows. For other rows an equal shape does not prove the order.
         return axis if axis and (axis.kind == "found" or view.split.token_axis != TOKENS) else None
 
     def _picked(self, call: PlannedCall, view: TensorView, content: int) -> Axis | None:
@@ -263,14 +265,14 @@ class Planner:
 
 
 def _has_no_tokens(call: PlannedCall) -> bool:
-    """Whether the call's one input, such as distances between positions, shows its output's."""
+    """Whether the call's only input, such as position distances, shows that it has no tokens."""
     if len(call.inputs) != 1 or call.parent is None or call.inputs[0][1].axis is not None:
         return False
     return call.inputs[0][1].view.is_integer or _routes_rows(call.parent)
 
 
 def _routes_rows(call: PlannedCall) -> bool:
-    """Inside a call that is given each token's experts, rows are in the experts' order."""
+    """Whether the call is given each token's experts. Rows inside it are sorted by expert."""
     views = (tensor.view for _, tensor in call.inputs[1:])
     return any(
         view.is_integer and view.split.maybe_gathered and len(view.shape) == 2 for view in views

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from layerdiff.capture.assemble.distinct import DistinctTensors
 from layerdiff.capture.model.module_info import ModuleInfo
 from layerdiff.capture.state.context import Context
+from layerdiff.capture.trace.shapes import Axis
 from layerdiff.capture.trace.tokens import Places
-from layerdiff.capture.trace.views import Axis, TensorView
-from layerdiff_core import limits
+from layerdiff.capture.trace.views import TensorView
+from layerdiff_core.format import limits
 from layerdiff_core.records import Call, Layout, Segment, TensorSpec
 
 
@@ -56,7 +57,7 @@ class Plan:
     found: list[Places]  # for the axes of kind "found"; a plan that has any fits one pass only
     tensor_at: dict[int, int]  # by place in the log
     last_outputs: list[PlannedTensor]
-    # Pairs of rows whose hashes differed. Where they are equal, rows may have been picked.
+    # Pairs of rows whose hashes differed. The plan fits a later pass only if they differ again.
     probes: tuple[NDArray[np.int64], NDArray[np.int64]]
 
     def fits(self, contents: DistinctTensors) -> bool:

@@ -1,12 +1,16 @@
 """Keeps a long pass within budget. Tokens with the lowest names stay, so two runs keep the same."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from layerdiff.capture.trace.row_choice import NONFINITE_ROWS, Mask, by_priority
-from layerdiff.capture.trace.tokens import Places, TokenTable
-from layerdiff.capture.trace.views import Axis, TensorView
+from layerdiff.capture.trace.shapes import Axis
+from layerdiff.capture.trace.tokens import NONFINITE_ROWS, Mask, Places, TokenTable, by_priority
 from layerdiff_core.records import TokenFlag
 from layerdiff_core.rows import Rows
+
+if TYPE_CHECKING:
+    from layerdiff.capture.trace.views import TensorView
 
 _HIGHEST_NAME = (1 << 64) - 1
 
@@ -42,7 +46,7 @@ class Thinner:
         rows[places[self.kept()[: len(places)]]] = True
         return rows[:count]
 
-    def worth_holding(self, views: list[TensorView], rows: Rows) -> Mask:
+    def worth_holding(self, views: "list[TensorView]", rows: Rows) -> Mask:
         """The rows that may still be wanted when these tensors' axes are known."""
         held = is_nonfinite(rows)
         start = 0
@@ -69,7 +73,7 @@ class Thinner:
             return np.ones(len(tokens), bool)
         names, flags = tokens["name"], tokens["flags"]
         real = flags & TokenFlag.PADDING == 0
-        # Samples share their names, so without this a model with one row a sample could keep none.
+        # Keep each sample's first row. Samples share names, so thinning could drop them all.
         only = (flags & TokenFlag.ANONYMOUS != 0) & (tokens["position"] == 0)
         kept: Mask = real & (only | (names <= np.uint64(_HIGHEST_NAME // self._one_in)))
         if not within:

@@ -1,25 +1,21 @@
 """Recording what is not a module's call: dumps, operators and gradients."""
 
 from collections.abc import Mapping
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 from layerdiff.capture.hooks import passes
 from layerdiff.capture.hooks.compiled import guard
-from layerdiff.capture.hooks.recording import Origin, Recording, passes_filter
-from layerdiff.capture.model.adapter import Feed
-from layerdiff.capture.model.models import is_chosen
+from layerdiff.capture.hooks.recording import Origin, Recording
 from layerdiff.capture.model.module_info import Kind, named_info
 from layerdiff.capture.state import context as contexts
 from layerdiff.capture.state import control
-from layerdiff.capture.state.threads import clock, thread
+from layerdiff.capture.state.run_state import current_run
+from layerdiff.capture.state.threads import thread
 from layerdiff.capture.stream import writer
 from layerdiff.capture.trace.tape import Tape
 from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.notices import warn_once
-
-given_feed: ContextVar[Feed | None] = ContextVar("layerdiff_tokens", default=None)
 
 
 def current_origin() -> Origin | None:
@@ -27,22 +23,12 @@ def current_origin() -> Origin | None:
     return passes.latest.origin if thread.tape and thread.tape.model is not None else None
 
 
-def is_wanted(name: str, cls: str, context: Mapping[str, object]) -> bool:
-    """Whether a dump made now would be recorded, so that its value is worth computing."""
-    step = clock.use()
-    if thread.tape is False or not (thread.tape or control.records(step)):
-        return False
-    choice = control.current()
-    tags = contexts.merged(contexts.current.get(), context) if choice.filter else ()
-    return is_chosen(name, cls, None, choice.exclude) and passes_filter(name, cls, step, tags)
-
-
 @dataclass(slots=True)
 class OpenCall:
     """Records a call whose result the block puts in `.output`.
 
     It joins the running pass. Outside one it belongs to the tokens of `origin`, or to the step.
-    It is no generator: an abandoned one is closed later, where an exception would be swallowed.
+    It is a class, since an abandoned generator is closed later and swallows exceptions there.
     """
 
     name: str
@@ -52,7 +38,6 @@ class OpenCall:
     kind: Kind = "operator"
     context: Mapping[str, object] | None = None
     origin: Origin | None = None
-    whole: bool = False
     output: Any = None
     _tape: Tape | None = None
     _recording: Recording | None = None
@@ -60,14 +45,15 @@ class OpenCall:
     def __enter__(self) -> "OpenCall":
         tape, origin = thread.tape, self.origin
         if tape is None and guard.can_record():
-            step = clock.use() if origin is None else origin.step
+            step = current_run().clock.use() if origin is None else origin.step
             if control.records(step) and (origin is None or origin.model.is_alive):
-                self._recording = Recording(origin or step, stray=True, feed=given_feed.get())
+                feed = current_run().given_tokens.get()
+                self._recording = Recording(origin or step, stray=True, feed=feed)
                 tape = self._recording.tape
         if not tape:
             return self
         full, tags = control.current().full, contexts.current.get()
-        whole = self.whole or (full is not None and full.matches(self.name, self.cls))
+        whole = full is not None and full.matches(self.name, self.cls)
         info = named_info(self.name, self.cls, self.kind, whole)
         tags = contexts.merged(tags, self.context) if self.context else tags
         self._tape = tape
@@ -93,20 +79,11 @@ class OpenCall:
                 _close(self._recording)
 
 
-def record_call(
-    name: str,
-    cls: str,
-    inputs: Any,
-    outputs: Any,
-    kind: Kind,
-    context: Mapping[str, object] | None = None,
-    origin: Origin | None = None,
-    whole: bool = False,
+def record_dump(
+    name: str, value: Any, context: Mapping[str, object] | None, origin: Origin | None = None
 ) -> None:
-    """Record a call that has already returned."""
-    args = inputs if isinstance(inputs, (tuple, list)) else (inputs,)
-    with OpenCall(name, cls, args, None, kind, context, origin, whole) as call:
-        call.output = outputs
+    with OpenCall(name, "", kind="dump", context=context, origin=origin) as call:
+        call.output = value
 
 
 def _close(recording: Recording) -> None:

@@ -12,9 +12,8 @@ from layerdiff.capture.model.adapter import HostCopy
 from layerdiff.capture.model.module_info import ModuleInfo
 from layerdiff.capture.state import control
 from layerdiff.capture.stream import writer
-from layerdiff.capture.trace.row_choice import NONFINITE_ROWS
-from layerdiff.capture.trace.tokens import TokenTable
-from layerdiff.capture.trace.views import TOKENS, Axis
+from layerdiff.capture.trace.shapes import TOKENS, Axis
+from layerdiff.capture.trace.tokens import NONFINITE_ROWS, TokenTable
 from layerdiff.kernels.tensors import isolated, plain
 from layerdiff_core.naming import anonymous_names
 from layerdiff_core.records import TOKEN, Call, Layout, Pass, Segment, TensorSpec, TokenFlag
@@ -24,20 +23,20 @@ SLOT = "row maximum"
 
 
 def leaves_rows_unread(origin: Origin) -> bool:
-    """On a CPU, the tape itself looks at the thinned rows of sampled requests."""
+    """Whether the tape skips some rows. On a CPU it checks thinned rows for NaN itself."""
     thinned = origin.choice is not None and origin.choice.is_thinned and HostCopy.saw_device
-    return thinned or control.current().sample < 1
+    return thinned or control.current(origin.model.run).sample < 1
 
 
 @isolated
 def peaks_of(output: Tensor) -> Tensor:
-    """A row's maximum shows NaN and +Inf, and not the -Inf with which logits are masked."""
+    """Each row's maximum. It shows NaN and +Inf, and ignores the -Inf that masks logits."""
     return plain(output).amax(-1)
 
 
 def watch(origin: Origin, info: ModuleInfo, peaks: Tensor) -> None:
     finding = partial(_finding, origin, origin.model.name, info, HostCopy(peaks), time.time())
-    writer.current().add_later(finding)
+    writer.current(origin.model.run).add_later(finding)
 
 
 def _finding(

@@ -12,14 +12,14 @@ from layerdiff.capture.hooks import nan_watch
 from layerdiff.capture.hooks.compiled import guard
 from layerdiff.capture.hooks.recording import Origin, Recording, choose_rows
 from layerdiff.capture.model import models
-from layerdiff.capture.model.adapter import Continuation, Feed, adapters
-from layerdiff.capture.model.models import Model
+from layerdiff.capture.model.adapter import Continuation, Feed, TopCall, adapters
+from layerdiff.capture.model.models import Model, is_followed
 from layerdiff.capture.model.module_info import UNRECORDED, ModuleInfo
 from layerdiff.capture.state import control
-from layerdiff.capture.state.switches import switches
-from layerdiff.capture.state.threads import clock, thread
+from layerdiff.capture.state.run_state import default_run
+from layerdiff.capture.state.threads import thread
 from layerdiff.capture.stream import writer
-from layerdiff.capture.stream.unseen import report_scripted
+from layerdiff.capture.stream.unseen import report_scripted, report_unseen
 from layerdiff.capture.trace.graph_tape import GraphTape
 from layerdiff.capture.trace.tape import Tape, main_tensor
 from layerdiff_core.interrupts import pass_on_interrupt
@@ -28,7 +28,7 @@ from layerdiff_core.notices import warn_once
 
 @dataclass(slots=True)
 class OpenPass:
-    """With no feed, the pass is hidden. With no recording, only its tokens are followed."""
+    """A running pass. With no feed it is ignored. With no recording, its tokens are followed."""
 
     feed: Feed | None = None
     recording: Recording | None = None
@@ -52,7 +52,7 @@ def run_pass(
     if thread.tape is not None:
         return function(*args, **kwargs)
     running = None
-    # One flat `try`: in some Pythons, the line of an inner one is outside the outer's handler.
+    # Use one flat `try`. In some Pythons an interrupt on an inner `try` line escapes the outer.
     try:
         running = begin(module, args, kwargs)
         output = function(*args, **kwargs)
@@ -64,7 +64,8 @@ def run_pass(
             if running is not None:
                 end(running, None, error)
         finally:
-            thread.tape, thread.busy = None, False  # it may have interrupted `begin` or `end`
+            # Reset the thread, since the exception may have interrupted `begin` or `end`.
+            thread.tape, thread.busy, thread.run = None, False, None
         raise
     return output
 
@@ -83,7 +84,7 @@ def begin(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Open
         opened, thread.tape = OpenPass(), False
     thread.busy = False
     if opened is None:
-        thread.tape = None
+        thread.tape = thread.run = None
     return opened
 
 
@@ -96,6 +97,8 @@ def end(opened: OpenPass, output: Any, error: BaseException | None = None) -> No
             _end_calls(tape, output)
             tape.end_pass(info, main_tensor(output))
         thread.tape, thread.busy, latest.recording = False, True, None
+        if error is not None and (opened.recording or opened.feed):
+            writer.current().count_loss(type(error).__name__, raised=1)  # it may have kept no row
         if opened.feed is not None:
             opened.feed.finish(output)
         if opened.watched is not None and (main := main_tensor(output)) is not None:
@@ -112,11 +115,11 @@ def end(opened: OpenPass, output: Any, error: BaseException | None = None) -> No
         pass_on_interrupt(failure)
         warn_once("end", f"A pass is not recorded: {failure!r}.")
         writer.count_loss("an error in the agent", passes=1)
-    thread.tape, thread.busy = None, False
+    thread.tape, thread.busy, thread.run = None, False, None
 
 
 def info_of(tape: Tape, module: Module) -> ModuleInfo:
-    """For a module that the tape does not know yet."""
+    """Look up a module that the tape does not know yet."""
     try:
         return UNRECORDED if tape.model is None else tape.model.info(module)
     except Exception as error:
@@ -126,7 +129,7 @@ def info_of(tape: Tape, module: Module) -> ModuleInfo:
 
 
 def record_probe(module: Module, args: Any, kwargs: Any, output: Any) -> None:
-    """A call inside compiled code, seen once it has returned."""
+    """Record a call inside compiled code, after it has returned."""
     tape = thread.tape
     if tape and tape.model is not None and (info := tape.model.probe_info(module)).recorded:
         tape.in_compiled_code = True
@@ -144,39 +147,32 @@ def model_of(module: Module, root: Module | None = None) -> Model | None:
     return model if model is not None and model.root is root else Model(root, adapter)
 
 
-def is_followed(module: Module) -> bool:
-    return switches.follows_every_model() or _is_attached(module)
-
-
-def _is_attached(module: Module) -> bool:
-    model = models.known_owner(module)
-    if model is None:
-        return False
-    return models.attachments.get(model.root) is not None
-
-
 def open_pass(model: Model, fed: Feed | Continuation | None, info: ModuleInfo | None) -> OpenPass:
-    """All of a pass's beginning that needs no module call. `info` is that of its top call."""
+    """Begin a pass of an eager call or a graph replay. `info` is that of its top call."""
     origin = latest.origin
+    run = thread.run = model.run
     if isinstance(fed, Feed):
         fed.resolve_if_free()
-        origin = latest.origin = Origin(model, fed, clock.begin_pass(), switches.salt)
+        origin = latest.origin = Origin(model, fed, run.clock.begin_pass(), run.salt)
     elif fed is None:
         latest.origin = None
     if fed is None or origin is None or origin.model is not model:
         return OpenPass()
     opened = OpenPass(fed if isinstance(fed, Feed) else None)
     if not control.records(origin.step):
+        writer.note_work()
         return opened
     if isinstance(fed, Feed) and not fed.is_idle and (choice := choose_rows(model, fed)):
         origin = latest.origin = origin._replace(choice=choice)
     is_output = isinstance(fed, Continuation) or not fed.logits_follow
     if info is not None and is_output and nan_watch.leaves_rows_unread(origin):
         opened.watched = origin, info
-    if writer.current().describe(model):
+    stream = writer.current(run)
+    if stream.describe(model):
+        stream.note_work()
         report_scripted(model.root)
     if isinstance(fed, Feed) and not fed.is_idle and fed.grid.length != 1 and info is not None:
-        writer.current().note_changed_weights(model, origin.step)
+        stream.note_changed_weights(model, origin.step)
     if not origin.feed.is_idle and (origin.choice is None or origin.choice.count):
         continuation = fed if isinstance(fed, Continuation) else None
         opened.recording = latest.recording = Recording(origin, continuation)
@@ -190,27 +186,29 @@ def _end_calls(tape: Tape, output: Any) -> None:
 
 def _begin(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpenPass | None:
     latest.model = None
-    # Checkpointing runs modules again during the backward pass.
+    # Skip calls during a backward pass, where checkpointing runs modules again.
     if not guard.can_record(thread.capture is not None) or torch._C._current_graph_task_id() != -1:
         return OpenPass()
     model = model_of(module)
     if model is None or model.muted:
         return OpenPass()
     model.announce()
-    if not is_followed(module):  # only a check wants to know of it
-        if switches.attached:
+    run = thread.run = model.run
+    if not is_followed(module):  # only a check is watching it
+        if models.attachments.by_id or default_run().attached:
             return None
-        clock.begin_pass()
+        default_run().clock.begin_pass()
         return OpenPass()
-    if model.choice is not control.current():
+    if model.choice is not control.current(run):
         model.survey()
     latest.model, info = model, model.info(module)
+    call = TopCall(model, module, args, kwargs)
     tape: Tape | None = thread.capture
     if isinstance(tape, GraphTape):
-        tape.begin_part(model, model.adapter.capture(model, module, args, kwargs, tape.keep))
+        tape.begin_part(model, model.adapter.capture(call, tape.keep))
         opened = OpenPass(captured=(tape, info))
     else:
-        opened = open_pass(model, _feed(model, module, args, kwargs), info)
+        opened = open_pass(model, _feed(call), info)
         tape = opened.recording.tape if opened.recording else None
     if tape is not None:
         thread.tape = tape
@@ -219,20 +217,18 @@ def _begin(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ope
     return opened
 
 
-def _feed(
-    model: Model, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Feed | Continuation | None:
-    default = adapters[-1]
+def _feed(call: TopCall) -> Feed | Continuation | None:
+    model, default = call.model, adapters[-1]
     if model.adapter is not default:
         try:
-            return model.adapter.feed(model, module, args, kwargs)
+            return model.adapter.feed(call)
         except Exception as error:
             pass_on_interrupt(error)
             name = model.adapter.name
-            warn_once(
-                name,
+            report_unseen(
                 f"This version of {name} is not understood ({error!r}), so its model is read as "
                 "a plain one, and fewer tokens may match.",
+                "Upgrade layerdiff.",
             )
             model.adapter = default
-    return default.feed(model, module, args, kwargs)
+    return default.feed(call)

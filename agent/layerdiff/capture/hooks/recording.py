@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from layerdiff.capture.assemble.assembly import PendingPass
+from layerdiff.capture.hooks.wanted import passes_filter
 from layerdiff.capture.model.adapter import Continuation, Feed, HostCopy
 from layerdiff.capture.model.models import Model
 from layerdiff.capture.model.module_info import UNRECORDED, ModuleInfo
 from layerdiff.capture.state import context, control
-from layerdiff.capture.state.switches import switches
+from layerdiff.capture.state.run_state import current_run
 from layerdiff.capture.stream import writer
 from layerdiff.capture.trace.boundaries import BoundaryTape
 from layerdiff.capture.trace.native_tape import new_tape
@@ -17,7 +18,6 @@ from layerdiff.capture.trace.row_choice import FEWEST_TOKENS, RowChoice
 from layerdiff.capture.trace.tape import Chunk, Tape
 from layerdiff.capture.trace.views import TensorViews
 from layerdiff.capture.trace.whole import Keeper
-from layerdiff_core.records import ContextValue
 from layerdiff_core.rows import ROW
 
 
@@ -32,12 +32,12 @@ class Origin(NamedTuple):
 
 
 def choose_rows(model: Model, feed: Feed, always: bool = False) -> RowChoice | None:
-    """None where every row is wanted, and the queue has room for them."""
+    """Choose the rows to read. None means all: each is wanted, and the queue has room."""
     rules, tokens = control.current(), feed.grid.batch * feed.grid.length
     budget = most = rules.pass_tokens or tokens
     if rules.pass_tokens and tokens > FEWEST_TOKENS:
-        # A module has about two tensors. A device makes summaries faster than they are written,
-        # so it leaves room for the next pass. On a CPU, half of them are found to be repeats.
+        # Estimate the tokens that fit the queue, at two tensors a module. A device outruns the
+        # writer, so its pass takes a third of the room. On a CPU half the tensors are repeats.
         fit = writer.current().room // (2 * max(model.recorded_modules, 1) * ROW.itemsize)
         shares = (1 / 3, 1 / 3) if HostCopy.saw_device else (1, 2)
         budget, most = (min(budget, max(int(fit * share), FEWEST_TOKENS)) for share in shares)
@@ -50,7 +50,7 @@ def choose_rows(model: Model, feed: Feed, always: bool = False) -> RowChoice | N
 
 
 class Recording:
-    """With a step in place of an origin, it holds calls outside any model, on `feed`'s tokens."""
+    """One pass's tape. If `origin` is a step, it records calls outside any model instead."""
 
     def __init__(
         self,
@@ -59,12 +59,12 @@ class Recording:
         stray: bool = False,
         feed: Feed | None = None,
     ) -> None:
-        rules = control.current()
-        self.writer = writer.current()
+        run = current_run()
+        rules, self.writer = control.current(run), writer.current(run)
         keeper = Keeper(self.writer.allowance, rules.full_on_nan)
         if isinstance(origin, int):
             views = TensorViews(feed.grid if feed else None)
-            self.pending = PendingPass("", origin, feed, switches.salt, rules.context, stray=True)
+            self.pending = PendingPass("", origin, feed, run.salt, rules.context, stray=True)
         else:
             views = TensorViews(origin.feed.grid, origin.model.head_sizes)
             values = context.laid_over(rules.context, context.current.get())
@@ -105,6 +105,7 @@ class Recording:
 
     def close(self, error: BaseException | None = None) -> None:
         if self.tape.interrupted:
+            self.tape.start_spliced()  # frees the stage for other threads
             self.writer.abandon(self.pending)
             del self.tape
             return
@@ -118,17 +119,8 @@ class Recording:
         self.writer.add_chunk(self.pending, chunk)
 
 
-def passes_filter(name: str, cls: str, step: int, tags: context.Context) -> bool:
-    rules = control.current()
-    if rules.filter is None:
-        return True
-    known: dict[str, ContextValue] = {"name": name, "cls": cls, "step": step}
-    known["rank"] = writer.current().rank
-    return rules.filter.matches(known | context.laid_over(rules.context, tags))
-
-
 class _FilteredTape(Tape):
-    """The context can change within a pass, so the filter is asked at each call."""
+    """A tape that applies LAYERDIFF_FILTER to each call, since tags change within a pass."""
 
     def __init__(
         self, views: TensorViews, keeper: Keeper, hand_over: Callable[[Chunk], None], step: int

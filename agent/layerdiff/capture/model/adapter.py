@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn import Module
 
+from layerdiff.capture.model.grid import Grid as Grid
 from layerdiff.kernels.streams import Download, current_stream
 from layerdiff.kernels.tensors import isolated, plain
 from layerdiff_core.naming import chain_names, seed_name
@@ -20,18 +21,7 @@ from layerdiff_core.schedule import Schedule
 if TYPE_CHECKING:
     from layerdiff.capture.model.models import Model
 
-
-class Grid(NamedTuple):
-    """The sizes by which tensors are cut into rows. A flat batch of N tokens is Grid(1, N)."""
-
-    batch: int
-    length: int  # 0 for a model with no tokens
-    encoder_length: int = 0
-    key_length: int = 0  # cached and new tokens together, if known
-    samples: bool = False  # each batch item has a float input, such as an image
-    pooled: bool = False  # a [batch, width] tensor describes whole sequences
-    kept_logits: int = 0  # the caller asked for the logits of this many last tokens
-    last_logits: tuple[int, ...] = ()  # the shape with a row for each sequence's last token
+Keep = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass
@@ -59,9 +49,11 @@ class Feed(ABC):
     grid: Grid
     is_idle = False  # it is known that none of its requests is sampled
     logits_follow = False  # they come from a call of their own, after the pass
+    decoding = 0  # `TokenFlag.GREEDY` or `SAMPLED`, where one of them holds for all its tokens
     # For log-probabilities: how many causal sequences it holds, and until it ends, their ids.
     sequences = 0
     ids: torch.Tensor | None = None
+    scored: list[int] | None = None  # the sequences that get logits, in order, unless all do
     _tokens: Tokens | None = None
 
     def finish(self, output: object) -> None:  # noqa: B027
@@ -74,11 +66,14 @@ class Feed(ABC):
     @property
     def tokens(self) -> Tokens:
         if self._tokens is None:
-            self._tokens = self.resolve()
+            self._tokens = tokens = self.resolve()
+            if self.decoding:
+                flags = tokens.table["flags"]
+                flags[flags & ~np.uint32(TokenFlag.DECODE) == 0] |= np.uint32(self.decoding)
         return self._tokens
 
     def resolve_if_free(self) -> None:
-        """Resolve on the model's thread where that cannot wait, so that rows go by their names."""
+        """Resolve now if that needs no wait for a device, so that rows can be chosen by name."""
         if not HostCopy.saw_device and not self.is_idle:
             self._tokens = self.tokens
 
@@ -92,15 +87,25 @@ class Feed(ABC):
         return Tokens(tokens_by_position(starts, np.full(batch, length), batch * length))
 
 
-class CapturedCall(Protocol):
-    """A top-level call that was captured in a CUDA graph. Each replay makes a pass of it."""
+class TopCall(NamedTuple):
+    """A call of one of a model's modules that no other call encloses."""
+
+    model: "Model"
+    module: Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
     @property
-    def is_rehearsal(self) -> bool:
-        """Its input is an engine's warm-up, so one more replay does no harm."""
+    def is_root(self) -> bool:
+        return self.module is self.model.root
 
-    def feed(self) -> Feed | None:
-        """Called before a replay. Only `Feed.finish` may read the graph's tensors."""
+
+class CapturedCall(NamedTuple):
+    """A top-level call that was captured in a CUDA graph. Each replay makes a pass of it."""
+
+    # Called before a replay. Only `Feed.finish` may read the graph's tensors.
+    feed: Callable[[], Feed | None]
+    is_rehearsal: bool = False  # its input is an engine's warm-up, so one more replay does no harm
 
 
 class Continuation(NamedTuple):
@@ -132,19 +137,10 @@ class Adapter(ABC):
         return True
 
     @abstractmethod
-    def feed(
-        self, model: "Model", module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Feed | Continuation | None:
+    def feed(self, call: TopCall) -> Feed | Continuation | None:
         """Read a top-level call. None skips it, as for warm-up, and counts no step."""
 
-    def capture(
-        self,
-        model: "Model",
-        module: Module,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        keep: Callable[[torch.Tensor], torch.Tensor],
-    ) -> CapturedCall | Continuation | None:
+    def capture(self, call: TopCall, keep: Keep) -> CapturedCall | Continuation | None:
         """Read a top-level call that is being captured. None if its replays begin no pass.
 
         `keep` returns a tensor that, after each replay, holds what its argument held at this point.
@@ -153,7 +149,7 @@ class Adapter(ABC):
 
 
 # Asked in order about a module that is called at top level and is part of no known model.
-# `layerdiff.install` fills the list, and puts the default adapter, which claims all, last.
+# `layerdiff.recorder.install` fills the list, and puts the default adapter, which claims all, last.
 adapters: list[Adapter] = []
 
 
@@ -195,9 +191,9 @@ def causal_tokens(
     return table
 
 
-def padding_tokens(count: int, sequence: int = 0) -> Rows:
+def padding_tokens(count: int) -> Rows:
     table = np.zeros(count, TOKEN)
-    table["sequence"], table["flags"] = sequence, TokenFlag.PADDING
+    table["flags"] = TokenFlag.PADDING
     return table
 
 

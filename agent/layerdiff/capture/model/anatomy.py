@@ -70,6 +70,11 @@ def is_linear(module: Module) -> bool:
     return len(matrices) == 1 and _dimensions(matrices[0]) == 2 and min(matrices[0].shape) > 1
 
 
+def runs_experts(module: Module) -> bool:
+    """An engine's fused experts: one operator, which calls the router and shared experts too."""
+    return "routed_experts" in module._modules
+
+
 def is_pairwise(path: str) -> bool:
     return bool(_PAIRWISE.search(path.rpartition(".")[2]))
 

@@ -34,6 +34,12 @@ def peek(holder: object, name: str, default: Any = None) -> Any:
     return default if value is _MISSING or hasattr(type(value), "__get__") else value
 
 
+def wrapped_layer(module: Module) -> Module:
+    """The layer that an engine's LoRA wrapper stands in for, or else the module itself."""
+    is_wrapper = module._modules.keys() == {"base_layer"} and not module._parameters
+    return peek(module, "base_layer") if is_wrapper else module
+
+
 def attributes_of(holder: object) -> dict[str, Any]:
     with ignoring(AttributeError):
         return dict(object.__getattribute__(holder, "__dict__"))

@@ -2,7 +2,6 @@
 
 import inspect
 import weakref
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
@@ -24,15 +23,16 @@ from layerdiff.capture.model.module_info import (
     ModuleInfo,
     parameter_names,
     positional_slots,
-    storable,
     uncompiled_path,
 )
 from layerdiff.capture.model.weight_watch import WeightWatch
 from layerdiff.capture.state import control
+from layerdiff.capture.state.control import is_chosen
+from layerdiff.capture.state.run_state import RunState, default_run
 from layerdiff.capture.state.weak import ByIdentity
-from layerdiff_core.interrupts import pass_on_interrupt
-from layerdiff_core.notices import closest, warn_once
-from layerdiff_core.rules import Rules
+from layerdiff_core.config.rules import Rules
+from layerdiff_core.format.limits import storable
+from layerdiff_core.notices import closest, warn_once, warning_of_errors
 
 if TYPE_CHECKING:
     from layerdiff.capture.model.adapter import Adapter
@@ -49,16 +49,16 @@ class Attachment(NamedTuple):
     full: Rules | None = None
     name: str | None = None
     as_unit: bool = False
+    run: RunState | None = None  # None means the default recorder
 
 
 callbacks: list[Callable[[Module], None]] = []
 attachments = ByIdentity[Attachment]()
 owners = ByIdentity["Model"]()
-_names: Counter[str] = Counter()
 
 
 class Model:
-    """Holds none of the host's objects alive."""
+    """A root model and the facts about its modules. It keeps none of the host's objects alive."""
 
     def __init__(self, root: Module, adapter: "Adapter") -> None:
         self._root = weakref.ref(root)
@@ -66,11 +66,10 @@ class Model:
         self.notes: dict[str, Any] = {}  # the adapter's own
         self.muted = False  # by dumper.detach(model)
         self.has_state = any(True for _ in root.parameters()) or any(True for _ in root.buffers())
-        self.weights = WeightWatch()
-        self._name = ""
+        self.infos = ByIdentity[ModuleInfo]()  # a running tape holds it, so it is never replaced
         self._announced = 0
         self._transient: set[type] = set()
-        self.choice: control.Choice | None = None  # that the last whole survey applied
+        self.choice: control.Choice | None = None  # applied by the last complete survey
         self.survey()
 
     @property
@@ -85,32 +84,39 @@ class Model:
         return self._root() is not None
 
     @property
-    def name(self) -> str:
-        """Numbered in order of first use, so that two runs of one program agree."""
-        if not self._name:
-            cls = storable(type(self.root).__name__)[:900]
-            _names[cls] += self.has_state  # a Softmax made for one call is no new model
-            self._name = f"{cls}#{_names[cls]}" if self.has_state and _names[cls] > 1 else cls
-        return self._name
+    def run(self) -> RunState:
+        """The state of the recorder that has this model."""
+        attachment = attachments.get(self._root())
+        return (attachment and attachment.run) or default_run()
 
-    def begin_run(self) -> None:
-        self._name, self.weights = "", WeightWatch()
+    @property
+    def name(self) -> str:
+        """The class, numbered in order of first use, so that two runs of one program agree."""
+        run = self.run
+        if (name := run.model_names.get(self)) is None:
+            cls = storable(type(self.root).__name__)[:900]
+            run.model_counts[cls] += self.has_state  # a module with no weights gets no number
+            count = run.model_counts[cls]
+            name = f"{cls}#{count}" if self.has_state and count > 1 else cls
+            run.model_names.set(self, name)
+        return name
+
+    @property
+    def weights(self) -> WeightWatch:
+        return self.run.weight_watches.of(self, lambda _: WeightWatch())
 
     def announce(self) -> None:
         while self._announced < len(callbacks):
             callback = callbacks[self._announced]
             self._announced += 1
-            try:
+            with warning_of_errors("on_model", f"Could not prepare {type(self.root).__name__}"):
                 callback(self.root)
-            except Exception as error:
-                pass_on_interrupt(error)
-                warn_once("on_model", f"Could not prepare {type(self.root).__name__}: {error!r}.")
 
     def info(self, module: Module) -> ModuleInfo:
-        """For any module. One that is not in `named_modules()` has no path, and is not recorded."""
+        """A module's facts. One that is not in `named_modules()` has no path, and is skipped."""
         info = self.infos.get(module)
         if info is None and type(module) not in self._transient:
-            if any(part is module for part in self.root.modules()):  # it was put in since
+            if any(part is module for part in self.root.modules()):  # added since the last survey
                 self.survey()
             info = self.infos.get(module)
             if info is None and not module._parameters and not module._modules:
@@ -120,19 +126,20 @@ class Model:
         return info or UNRECORDED
 
     def probe_info(self, module: Module) -> ModuleInfo:
-        """For a module in compiled code, where the calls around it cannot be seen."""
+        """A module's facts with the modules around it, whose calls compiled code hides."""
         info = self.info(module)
         if info.recorded and info not in self._probes:
-            around = (
-                self._implied.get(info.path[:at]) for at, c in enumerate(info.path) if c == "."
-            )
-            self._probes[info] = replace(info, enclosing=tuple(filter(None, around)))
+            self._probes[info] = replace(info, enclosing=self._enclosing(info))
         return self._probes.get(info, info)
+
+    def _enclosing(self, info: ModuleInfo) -> tuple[ModuleInfo, ...]:
+        around = (self._implied.get(info.path[:at]) for at, c in enumerate(info.path) if c == ".")
+        return tuple(filter(None, around))
 
     def survey(self) -> None:
         """Find the modules, and apply the rules now in force."""
         root = self.root
-        choice = control.current()
+        choice = control.current(self.run)
         paths = {module: uncompiled_path(path) for path, module in root.named_modules()}
         parents = {child: module for module in paths for child in module.children()}
         infos = {m: self._info(m, path, parents.get(m), choice) for m, path in paths.items()}
@@ -147,10 +154,6 @@ class Model:
                 infos[module].logits_width = width
                 break
         self.head_sizes = anatomy.head_sizes(paths)
-        if not hasattr(self, "infos"):
-            self.infos = ByIdentity[
-                ModuleInfo
-            ]()  # a running tape holds it, so it is never replaced
         for module, info in infos.items():
             info.settle()
             self.infos.set(module, info)
@@ -165,6 +168,10 @@ class Model:
             and module._modules
             and inspect.getattr_static(type(module), "forward") is not Module.forward
         }
+        for experts in filter(anatomy.runs_experts, paths):
+            # Their operator calls these modules eagerly, even from compiled code.
+            for part in experts.modules():
+                infos[part].enclosing = self._enclosing(infos[experts])
         self.recorded_modules = sum(info.recorded for info in infos.values())
         if not self.recorded_modules:
             cls = type(root).__name__
@@ -194,11 +201,6 @@ class Model:
         )
 
 
-def is_chosen(path: str, cls: str, include: Rules | None, exclude: Rules | None) -> bool:
-    wanted = include is None or include.matches(path, cls)
-    return wanted and not (exclude is not None and exclude.matches(path, cls))
-
-
 def _warn_of_idle_rules(rules: Rules | None, setting: str, paths: dict[Module, str]) -> None:
     modules = [(path, type(module).__name__) for module, path in paths.items()]
     for rule in rules.unmatched(modules) if rules else ():
@@ -226,7 +228,7 @@ def outermost_owner(module: Module) -> Module:
 
 
 def _encoder_decoder_around(encoder: Module) -> Module:
-    """A hand-written decoding loop calls the encoder first, and has the model in a variable."""
+    """Find an encoder's model among the callers' variables, for a hand-written decoding loop."""
     found = []
     for frame in islice(calling_frames(), _NEAREST_FRAMES):
         variables = locals_of(frame)
@@ -239,10 +241,22 @@ def _encoder_decoder_around(encoder: Module) -> Module:
     return max(found, key=lambda model: len(list(model.modules())), default=encoder)
 
 
-def start_numbering_again() -> None:
-    _names.clear()
-    for model in list(owners.by_id.values()):
-        model.begin_run()
+def any_followed() -> bool:
+    """Whether some recorder has a model, or takes every model."""
+    run = default_run()
+    return bool(attachments.by_id) or run.attached or run.follows_every_model()
+
+
+def is_followed(module: Module) -> bool:
+    if default_run().follows_every_model():
+        return True
+    model = known_owner(module)
+    return model is not None and attachments.get(model.root) is not None
+
+
+def attached_to(run: RunState) -> list[Module]:
+    pairs = ((module, attachments.get(module)) for module in attachments.alive_keys())
+    return [module for module, found in pairs if found and (found.run or default_run()) is run]
 
 
 def _holds(model: object, module: Module) -> bool:

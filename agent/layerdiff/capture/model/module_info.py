@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from layerdiff.capture.model.parallel import Sharding
-from layerdiff_core import limits
+from layerdiff_core.format.limits import storable
 from layerdiff_core.interrupts import pass_on_interrupt
 
 Kind = Literal["module", "operator", "dump", "backward"]
@@ -24,7 +24,7 @@ _IGNORED = re.compile(
 
 @dataclass(eq=False)
 class ModuleInfo:
-    """It does not change once a tape has seen it."""
+    """The facts about one module, operator or dump. They are fixed once a tape has seen them."""
 
     path: str
     cls: str
@@ -35,7 +35,7 @@ class ModuleInfo:
     logits_width: int = 0  # a main output of this width holds logits
     router: bool = False
     pairwise: bool = False  # its rows are for pairs of positions, whatever their shape
-    per_head: bool = False  # it has weights or buffers and no parts, so it is handed no scores
+    per_head: bool = False  # a leaf with weights or buffers; it never gets attention scores
     whole: bool = False
     sharding: Sharding | None = None
     enclosing: tuple["ModuleInfo", ...] = ()  # of a probe: the modules around it, outermost first
@@ -56,12 +56,8 @@ UNRECORDED = ModuleInfo("", "", recorded=False)
 
 @lru_cache(maxsize=1 << 14)
 def named_info(name: str, cls: str, kind: Kind, whole: bool) -> ModuleInfo:
-    """Shared between calls, since layouts are cached by the identity of their infos."""
+    """One shared info for each name, since layouts are cached by their infos' identity."""
     return ModuleInfo(storable(name), storable(cls), kind, whole=whole)
-
-
-def storable(name: str) -> str:
-    return name[: limits.MODULE_LENGTH].encode(errors="replace").decode()
 
 
 @lru_cache(maxsize=1 << 12)

@@ -1,6 +1,5 @@
 """Where this process and its tensors stand among the ranks of a distributed model."""
 
-import os
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
@@ -8,7 +7,8 @@ import torch
 from torch.nn import Module
 
 from layerdiff.capture.model.fused import fused_widths, matrix_shape
-from layerdiff.capture.model.inspection import peek
+from layerdiff.capture.model.inspection import peek, wrapped_layer
+from layerdiff.capture.state.launch import rank_and_world_size
 from layerdiff_core.records import Segment
 
 Placement = Literal["", "replica", "shard", "partial"]
@@ -32,15 +32,6 @@ class Sharding(NamedTuple):
     stripe: Stripe | None = None
 
 
-def rank_and_world_size() -> tuple[int, int]:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    if rank.isdecimal() and size.isdecimal() and int(rank) < int(size) <= 1 << 20:
-        return int(rank), int(size)
-    return 0, 1
-
-
 def unwrap(tensor: Any) -> tuple[torch.Tensor, Sharding | None]:
     """This rank's part of a tensor of some subclass. It starts no collective."""
     found = None
@@ -53,10 +44,11 @@ def unwrap(tensor: Any) -> tuple[torch.Tensor, Sharding | None]:
 
 def sharding(module: Module, name: str, parent: Module | None) -> Sharding | None:
     """How a module's main output is split, if the module says. Asked once for each module."""
-    if peek(module, "output_partition_sizes") and (
-        peek(module, "tp_size") or peek(module, "tp_group")
+    layer = wrapped_layer(module)
+    if peek(layer, "output_partition_sizes") and (
+        peek(layer, "tp_size") or peek(layer, "tp_group")
     ):
-        return _of_engine_projection(module)
+        return _of_engine_projection(layer)
     if parent is None or rank_and_world_size()[1] == 1 or (shape := matrix_shape(module)) is None:
         return None
     widths = fused_widths(name, module, parent, shape[0])

@@ -10,11 +10,12 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Module
 
-from layerdiff.capture.model.module_info import storable, uncompiled_path
+from layerdiff.capture.model.module_info import uncompiled_path
 from layerdiff.kernels.streams import Download, current_stream
 from layerdiff.kernels.tensors import isolated
+from layerdiff_core.format.limits import storable
 
 _BYTES = 64
 _TIME_SHARE = 0.001
@@ -30,18 +31,16 @@ class WeightWatch:
 
     @isolated
     def look(self, root: Module) -> Callable[[], list[str]] | None:
-        """Call it before a pass, when the weights are in place. The result may wait."""
+        """Call it before a pass. The result lists what changed, and may wait for the device."""
         start = time.monotonic()
         if self._looks >= _FREE_LOOKS and start < self._next:
             return None
         stamps: dict[str, _Stamp] = {}
         elsewhere: dict[str, Download] = {}
-        for path, tensor in (*root.named_parameters(), *root.named_buffers()):
-            if _is_readable(tensor):
-                size, writes = (
-                    min(tensor.nbytes, _BYTES),
-                    0 if tensor.is_inference() else tensor._version,
-                )
+        for path, held in (*root.named_parameters(), *root.named_buffers()):
+            if (tensor := _in_memory_order(held)) is not None:
+                size = min(tensor.nbytes, _BYTES)
+                writes = 0 if held.is_inference() else held._version
                 stamps[path] = (
                     writes,
                     ctypes.string_at(tensor.data_ptr(), size) if tensor.is_cpu else b"",
@@ -66,13 +65,18 @@ class WeightWatch:
         return changed
 
 
-def _is_readable(tensor: Tensor) -> bool:
-    plain = type(tensor) in (Tensor, Parameter) and tensor.layout is torch.strided
-    if (
-        not plain
-        or tensor.is_nested
-        or tensor.is_quantized
-        or not (tensor.is_cpu or tensor.is_cuda)
-    ):
-        return False
-    return tensor.is_contiguous() and 0 < tensor.nbytes <= tensor.untyped_storage().nbytes()
+def _in_memory_order(tensor: Tensor) -> Tensor | None:
+    """A contiguous view of the weight, or None if its bytes cannot be read.
+
+    Engines use subclasses of `Parameter`, and store quantized matrices transposed.
+    """
+    has_own_dispatch = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if has_own_dispatch or tensor.layout is not torch.strided or tensor.is_nested:
+        return None
+    if tensor.is_quantized or not (tensor.is_cpu or tensor.is_cuda):
+        return None
+    if not 0 < tensor.nbytes <= tensor.untyped_storage().nbytes():
+        return None
+    if tensor.ndim == 2 and not tensor.is_contiguous():
+        tensor = tensor.detach().t()
+    return tensor if tensor.is_contiguous() else None

@@ -1,23 +1,19 @@
-"""What to record: the variables, under the program's overrides, under the server's."""
+"""What to record. The server's control wins over overrides, and those win over settings."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from layerdiff.capture.state.switches import switches
-from layerdiff_core import settings
-from layerdiff_core.context_filter import ContextFilter
+from layerdiff.capture.state.run_state import RunState, current_run
+from layerdiff_core.config.context_filter import ContextFilter
+from layerdiff_core.config.rules import Rules
+from layerdiff_core.config.settings import parse_context, switch_or_rules
+from layerdiff_core.config.steps import Steps
+from layerdiff_core.config.typed_text import SettingError, parse_share
 from layerdiff_core.notices import warn_once
 from layerdiff_core.records import ContextValue
-from layerdiff_core.rules import Rules
-from layerdiff_core.steps import Steps
-from layerdiff_core.typed_text import SettingError, parse_share
 
 _Value = TypeVar("_Value")
-
-_overrides: dict[str, Any] = {}
-_remote: dict[str, Any] = {}
-_choice: "Choice | None" = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,53 +33,54 @@ class Choice:
         return (self.include, self.exclude) == (other.include, other.exclude)
 
 
-def current() -> Choice:
-    global _choice
-    choice = _choice
+def current(run: RunState | None = None) -> Choice:
+    run = run or current_run()
+    choice = run.choice
     if choice is None:
-        choice = _choice = _read()
+        choice = run.choice = _read(run)
     return choice
 
 
 def records(step: int) -> bool:
-    return switches.recording() and step in current().steps and switches.gate_is_open()
+    run = current_run()
+    return run.recording() and step in current(run).steps and (run.gate is None or run.gate())
 
 
-def reread() -> None:
-    global _choice
-    _choice = None
+def is_chosen(path: str, cls: str, include: Rules | None, exclude: Rules | None) -> bool:
+    wanted = include is None or include.matches(path, cls)
+    return wanted and not (exclude is not None and exclude.matches(path, cls))
 
 
 def override(**values: str | bool | None) -> None:
-    """Set include, exclude, steps, full, filter or full_on_nan. None follows the variable."""
-    _overrides.update(values)
-    reread()
+    """Set include, exclude, steps, full, filter or full_on_nan. None follows the setting."""
+    run = current_run()
+    run.overrides.update(values)
+    run.choice = None
 
 
-def apply_remote(control: Any) -> None:
+def apply_remote(control: Any, run: RunState | None = None) -> None:
     """Take the server's control for this run, from the next pass on."""
-    global _remote
-    values = dict(control)
-    switches.mute(values.pop("enabled", None) is False)
-    if values != _remote:
-        _remote = values
-        reread()
+    run, values = run or current_run(), dict(control)
+    run.muted = values.pop("enabled", None) is False
+    if values != run.remote:
+        run.remote, run.choice = values, None
 
 
-def _read() -> Choice:
-    chosen = {k: v for given in (_overrides, _remote) for k, v in given.items() if v is not None}
+def _read(run: RunState) -> Choice:
+    settings, layers = run.settings, (run.overrides, run.remote)
+    chosen = {key: value for layer in layers for key, value in layer.items() if value is not None}
     condition = _parsed({"filter": settings.given("FILTER")}, "filter", _filter, None)
     return Choice(
         include=_parsed(chosen, "include", Rules.parse, settings.rules("INCLUDE")) or None,
         exclude=_parsed(chosen, "exclude", Rules.parse, settings.rules("EXCLUDE")) or None,
-        full=_parsed(chosen, "full", settings.switch_or_rules, settings.rules("FULL")) or None,
+        full=_parsed(chosen, "full", switch_or_rules, settings.rules("FULL")) or None,
         steps=_parsed(chosen, "steps", Steps.parse, settings.steps()),
         filter=_parsed(chosen, "filter", _filter, condition),
         full_on_nan=bool(chosen.get("full_on_nan", settings.flag("FULL_ON_NAN"))),
         sample=_parsed(chosen, "sample", parse_share, settings.share("SAMPLE")),
         pass_tokens=settings.integer("PASS_TOKENS"),
         one_in=max(settings.integer("THIN"), 1),
-        context=settings.parse_context(settings.given("CTX")),
+        context=parse_context(settings.given("CTX")),
     )
 
 
@@ -95,8 +92,7 @@ def _parsed(
     try:
         return parse(chosen[key])
     except SettingError as error:
-        message = f"LAYERDIFF_{key.upper()}={chosen[key][:100]!r} is ignored. {error}"
-        warn_once(message, message)
+        warn_once(f"LAYERDIFF_{key.upper()}={chosen[key][:100]!r} is ignored. {error}")
         return otherwise
 
 

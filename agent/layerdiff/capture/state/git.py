@@ -9,17 +9,17 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from layerdiff_core import limits
-from layerdiff_core.frame import RunInfo
-from layerdiff_core.git_state import GitState
+from layerdiff_core.format import limits
+from layerdiff_core.format.frame import RunInfo
+from layerdiff_core.models.git_state import GitState
 
-_SECONDS = 1.0  # for each of two commands; an exiting process may be waiting
+_SECONDS = 1.0  # for each command; an exiting process may be waiting
 # CI checks out a detached head, and names the branch in one of these.
 _BRANCH_VARIABLES = ("GITHUB_HEAD_REF", "GITHUB_REF_NAME", "CI_COMMIT_REF_NAME", "BUILDKITE_BRANCH")
 
 
 def with_git_state(run: RunInfo) -> RunInfo:
-    """Of the checkout that holds the working folder, or else the script. Unchanged with none."""
+    """Add the state of the checkout that holds the working folder or the script, if any does."""
     with suppress(OSError, ValidationError):
         for start in (Path.cwd(), Path(*sys.argv[:1]).absolute()):
             for folder in (start, *start.parents):
@@ -30,15 +30,23 @@ def with_git_state(run: RunInfo) -> RunInfo:
 
 @cache
 def _state_of(checkout: Path) -> GitState | None:
-    head = _git(checkout, "rev-parse", "HEAD", "--abbrev-ref", "HEAD")
+    head = _git(checkout, "rev-parse", "--is-shallow-repository", "HEAD", "--abbrev-ref", "HEAD")
     if not head:
         return None
-    commit, _, branch = head.partition("\n")
+    is_shallow, commit, branch = [*head.splitlines(), "", ""][:3]
     if branch == "HEAD":
         branch = next(filter(None, map(os.environ.get, _BRANCH_VARIABLES)), "")
     changes = _git(checkout, "status", "--porcelain", "--untracked-files=no")
     dirty = None if changes is None else bool(changes)
-    return GitState(commit=commit, branch=branch[: limits.NAME_LENGTH], dirty=dirty)
+    time = _git(checkout, "rev-list", "--timestamp", "--max-count=1", commit) or ""
+    depth = _git(checkout, "rev-list", "--count", commit) if is_shallow == "false" else None
+    return GitState(
+        commit=commit,
+        branch=branch[: limits.NAME_LENGTH],
+        dirty=dirty,
+        time=int(time.split()[0]) if time else None,
+        depth=int(depth) if depth else None,
+    )
 
 
 def _git(checkout: Path, *words: str) -> str | None:

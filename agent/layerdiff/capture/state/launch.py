@@ -8,26 +8,27 @@ import time
 from hashlib import blake2b
 from typing import TYPE_CHECKING
 
-from layerdiff_core import limits, settings
+from layerdiff_core.config.settings import INTERNAL_PREFIX, Settings
+from layerdiff_core.format import limits
 from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.notices import warn_once
 
 if TYPE_CHECKING:
-    from layerdiff_core.frame import RunInfo
+    from layerdiff_core.format.frame import RunInfo
 
-_INHERITED = settings.INTERNAL_PREFIX + "LAUNCH"
-_COMMAND = settings.INTERNAL_PREFIX + "COMMAND"
+_INHERITED = INTERNAL_PREFIX + "LAUNCH"
+_COMMAND = INTERNAL_PREFIX + "COMMAND"
 _SECRET = re.compile(r"(?i)key|secret|passw|auth|credential|token(?!s|i)|://[^/]*@")
 _LONGEST_COMMAND = 1000
 
 
-def join() -> str:
-    """This process's launch, which its children then inherit."""
+def join(settings: Settings) -> str:
+    """Return this process's launch, and set the variables by which its children inherit it."""
     if chosen := settings.given("LAUNCH_ID"):
         return chosen
     run = _digest(settings.text("PROJECT"), settings.given("RUN"))
     inherited_run, _, launch = os.environ.get(_INHERITED, "").partition(":")
-    # A parent that gives its child another run's name is launching that run.
+    # A child with another run name than its parent's begins a launch of its own.
     if inherited_run != run:
         launch = _process_identity(os.getppid() if _is_worker() else os.getpid())
         os.environ[_INHERITED] = f"{run}:{launch}"
@@ -35,11 +36,11 @@ def join() -> str:
     return launch
 
 
-def run_info() -> "RunInfo":
-    from layerdiff_core.frame import RunInfo
+def run_info(settings: Settings) -> "RunInfo":
+    from layerdiff_core.format.frame import RunInfo
 
-    project, name = _name("PROJECT") or "default", _name("RUN")
-    run_id = _digest(join(), project, name)
+    project, name = _name(settings, "PROJECT") or "default", _name(settings, "RUN")
+    run_id = _digest(join(settings), project, name)
     tags = (_printable(tag) for tag in (settings.given("TAGS") or "").split(","))
     distinct = tuple(dict.fromkeys(filter(None, tags)))
     if left := distinct[limits.TAGS :]:
@@ -62,6 +63,31 @@ def command() -> str:
     return os.environ.get(_COMMAND) or _own_command()
 
 
+def rank_and_world_size() -> tuple[int, int]:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if rank.isdecimal() and size.isdecimal() and int(rank) < int(size) <= 1 << 20:
+        return int(rank), int(size)
+    return 0, 1
+
+
+def is_own_command() -> bool:
+    """Whether this process is `layerdiff ...` or `python -m layerdiff_client ...`."""
+    words = iter(sys.orig_argv[1:])
+    for word in words:
+        if word == "-m":
+            return next(words, "").partition(".")[0] in ("layerdiff", "layerdiff_client")
+        if word in ("-W", "-X"):
+            next(words, "")
+        elif word == "-c":
+            return False
+        elif not word.startswith("-"):
+            return os.path.basename(word) in ("layerdiff", "layerdiff.exe")
+    return False
+
+
 def _own_command() -> str:
     words = sys.orig_argv
     is_plain = not (_is_worker() or "-c" in words or any(map(_SECRET.search, words[1:])))
@@ -80,7 +106,7 @@ def _is_worker() -> bool:
 
 
 def _process_identity(pid: int) -> str:
-    """Never the same for two processes, though containers reuse pids."""
+    """An id that no other process has. The pid alone will not do, since containers reuse pids."""
     try:
         with (
             open(f"/proc/{pid}/stat", "rb") as stat,
@@ -93,7 +119,7 @@ def _process_identity(pid: int) -> str:
         return os.urandom(16).hex()
 
 
-def _name(setting: str) -> str:
+def _name(settings: Settings, setting: str) -> str:
     given = settings.given(setting) or ""
     name = _printable(given)
     if name != given:

@@ -1,6 +1,7 @@
 """A table keyed by identity that keeps none of its keys alive."""
 
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -24,6 +25,12 @@ class ByIdentity(Generic[_Value]):
             tables: tuple[dict[int, Any], ...] = (self.by_id, self._references)
             self._references[number] = [weakref.ref(key, partial(t.pop, number)) for t in tables]
         self.by_id[number] = value
+
+    def of(self, key: object, make: Callable[[Any], _Value]) -> _Value:
+        """The key's value, which `make(key)` gives the first time."""
+        if (value := self.get(key)) is None:
+            self.set(key, value := make(key))
+        return value
 
     def pop(self, key: object) -> None:
         self.by_id.pop(id(key), None)

@@ -1,11 +1,9 @@
-"""What a run ran on. Only named facts are read, so no secret of the environment gets in."""
+"""Describes torch's settings and a model, leaving out whatever may be a secret."""
 
 import json
 import math
-import os
-import platform
 import re
-import sys
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,28 +13,25 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 
-import layerdiff_core
 from layerdiff.capture.model.inspection import (
     attributes_of,
     config_of,
     peek,
     transformers_method,
     uncompiled,
+    wrapped_layer,
 )
-from layerdiff.capture.model.module_info import storable, uncompiled_path
-from layerdiff.capture.state import launch
+from layerdiff.capture.model.module_info import uncompiled_path
+from layerdiff.capture.model.quantization import declared_scheme
+from layerdiff.capture.stream.environment import of_process
 from layerdiff.kernels import UnreadableTensor, fingerprint
-from layerdiff.kernels.quantization import SAMPLED_ROWS, Grid, find_grid
 from layerdiff.kernels.tensors import isolated
+from layerdiff.kernels.weights.quantization import SAMPLED_ROWS, Grid, find_grid
 from layerdiff_core.events import Environment, Fingerprint, ModelDescription
+from layerdiff_core.format.limits import storable
 from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.records import ContextValue
 
-_PACKAGES = ("transformers", "vllm", "sglang", "triton", "flash_attn", "flashinfer", "numpy")
-_VARIABLES = (
-    "CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
-    "VLLM_ATTENTION_BACKEND", "NCCL_ALGO", "ONEDNN_DEFAULT_FPMATH_MODE",
-)  # fmt: skip
 _FLAGS = {
     "tf32.matmul": lambda: torch.backends.cuda.matmul.allow_tf32,
     "tf32.cudnn": lambda: torch.backends.cudnn.allow_tf32,
@@ -66,34 +61,19 @@ _LONGEST_WORD = 24  # such as an activation's name; longer text may be a prompt
 
 def environment(root: Module | None) -> Environment:
     """Call it on the model's thread, where autocast is in force."""
-    values: dict[str, ContextValue] = {
-        "layerdiff": layerdiff_core.__version__,
-        "python": platform.python_version(),
-        "platform": f"{platform.system()} {platform.machine()}",
-        "torch": str(torch.__version__),
-    }
-    if command := launch.command():
-        values["command"] = command
-    for name in _PACKAGES:
-        if version := attributes_of(sys.modules.get(name)).get("__version__"):
-            values[name] = str(version)
-    values |= {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+    values = of_process() | {"torch": str(torch.__version__)}
     values |= {key: v for key in ("cuda", "hip") if (v := getattr(torch.version, key, None))}
     for key, read in _FLAGS.items():
         try:
             values[key] = read()
-        except (
-            AttributeError,
-            RuntimeError,
-        ) as error:  # torch refuses after a mix of old and new settings
-            pass_on_interrupt(error)
-            continue
+        except (AttributeError, RuntimeError) as error:
+            pass_on_interrupt(error)  # torch raises if old and new settings were mixed
     weights = [] if root is None else list(root.parameters())
     if weights:
         device = weights[0].device
         values["device"] = torch.cuda.get_device_name(device) if weights[0].is_cuda else device.type
         values["dtype"] = ",".join(sorted({str(w.dtype).removeprefix("torch.") for w in weights}))
-        if quantization := _quantization([w for w in weights if not is_lazy(w) and w.ndim == 2]):
+        if quantization := _quantization(root, weights):
             values["quantization"] = quantization
         if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
             values["autocast"] = str(torch.get_autocast_dtype(device.type)).removeprefix("torch.")
@@ -104,9 +84,17 @@ def environment(root: Module | None) -> Environment:
     return Environment(values=values)
 
 
-def _quantization(matrices: list[Tensor]) -> str:
-    """From a few matrices in the middle of the model. Those on a device are not read."""
-    found = []
+def _quantization(root: Module | None, weights: list[Parameter]) -> str:
+    """As declared, or from a few matrices in the middle. Those on a device are not read."""
+    schemes = Counter(filter(None, map(declared_scheme, root.modules() if root else ())))
+    if schemes:
+        return str(schemes.most_common(1)[0][0])
+    if method := peek(config_of(root), "quantization_config") if root else None:
+        settings = method if isinstance(method, dict) else attributes_of(method)
+        name = settings.get("quant_method")
+        if isinstance(name := peek(name, "_value_", name), str):
+            return storable(name)
+    found, matrices = [], [w for w in weights if not is_lazy(w) and w.ndim == 2]
     for weight in matrices[len(matrices) // 2 :][:3]:
         library = type(weight).__module__.partition(".")[0]
         if library == "torchao":
@@ -127,27 +115,41 @@ def _grid_of(weight: Tensor) -> Grid | None:
 
 def model_description(root: Module, name: str) -> tuple[ModelDescription, dict[str, Tensor]]:
     """The description, and the weights that it still lacks because reading them would wait."""
-    config = config_of(root)
+    config, modules = config_of(root), dict(root.named_modules())
+    # An engine's LoRA wrapper stands for its layer, so it gets that layer's weights.
+    wrapped: dict[str, str] = {
+        f"{p}.base_layer": p for p, m in modules.items() if wrapped_layer(m) is not m
+    }
+
+    def unwrapped(weight: str) -> str:
+        owner, dot, name = weight.rpartition(".")
+        return wrapped.get(owner, owner) + dot + name
+
     description = ModelDescription(
         root=name,
         source=_without_password(str(peek(config, "_name_or_path", ""))),
         config=_config(config),
         modules={
             _path(path): storable(type(module).__name__)
-            for path, module in root.named_modules()
-            if uncompiled(module) is module
+            for path, module in modules.items()
+            if uncompiled(module) is module and path not in wrapped
         },
         attributes={
             _path(path): found
             for path, module in root.named_modules()
             if (found := _attributes(module))
         },
+        input_rounding={
+            _path(path): scheme.inputs.as_rounding()
+            for path, module in root.named_modules()
+            if (scheme := declared_scheme(module)) and scheme.inputs
+        },
     )
     tensors = (
         *root.named_parameters(remove_duplicate=False),
         *root.named_buffers(remove_duplicate=False),
     )
-    weights = {_path(path): t for path, t in tensors if not is_lazy(t)}
+    weights = {_path(unwrapped(path)): t for path, t in tensors if not is_lazy(t)}
     add_fingerprints(description, {path: t for path, t in weights.items() if t.is_cpu})
     return description, {path: t for path, t in weights.items() if not t.is_cpu}
 

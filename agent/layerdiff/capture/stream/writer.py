@@ -1,35 +1,45 @@
 """The queue between the model's threads and the background thread. It drops rather than waits.
 
 The model's threads take no lock here, since an exception can interrupt them at any line.
+Importing it needs no torch.
 """
+
+from __future__ import annotations
 
 import atexit
 import multiprocessing.util
 import os
+import sys
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Protocol
 
-from layerdiff.capture.assemble.assembly import PendingPass
-from layerdiff.capture.model import models
-from layerdiff.capture.model.adapter import Feed
 from layerdiff.capture.state import control
-from layerdiff.capture.state.switches import switches
-from layerdiff.capture.state.threads import clock, using_tape
-from layerdiff.capture.stream import background, describe
-from layerdiff.capture.stream.stream import Stream
-from layerdiff.capture.trace import whole
-from layerdiff.capture.trace.tape import Chunk
-from layerdiff_core import settings
-from layerdiff_core.events import Event, Loss, ModelDescription
+from layerdiff.capture.state.run_state import RunState, current_run
+from layerdiff.capture.state.threads import using_tape
+from layerdiff.capture.stream import background, environment
+from layerdiff.capture.stream.stream import Pending, Stream
+from layerdiff.capture.trace.allowance import NO_ROOM, warn_of_budget
+from layerdiff_core.config.settings import Settings, warn_unknown
+from layerdiff_core.events import Environment, Event, Loss, ModelDescription
 from layerdiff_core.interrupts import pass_on_interrupt
-from layerdiff_core.notices import warn_once
+from layerdiff_core.notices import warn_once, warning_of_errors
 from layerdiff_core.records import Pass
 
-# A kill loses what has not been written, and the promise is one second.
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+    from layerdiff.capture.assemble.assembly import PendingPass
+    from layerdiff.capture.model.adapter import Feed
+    from layerdiff.capture.model.models import Model
+    from layerdiff.capture.trace.tape import Chunk
+    from layerdiff.capture.trace.whole import Keeper
+
+# Write this often, so that a killed process loses less than a second.
 _INTERVAL_SECONDS = 0.4
 _WAKE_BYTES = 8 << 20
 _JOB_BYTES = 2000  # the objects of a job, beside its rows
@@ -37,16 +47,24 @@ _TOKEN_BYTES = 64
 _FULL = "the agent's queue was full"
 _IDENTITY = ("RUN", "PROJECT", "DIR", "SERVER", "LAUNCH_ID")
 
-_DESCRIBE_ATTEMPTS = 3  # a deadline may be shorter than describing takes
+_DESCRIBE_ATTEMPTS = 3  # the host's deadline may interrupt every attempt
 
-_writers: dict[int, "Writer"] = {}  # by process id; `setdefault` settles a race without a lock
+# By recorder and process id. `setdefault` settles a race without a lock.
+_writers: dict[tuple[RunState, int], Writer] = {}
+
+
+class Built(Pending, Protocol):
+    @property
+    def nbytes(self) -> int: ...
 
 
 class Writer:
-    def __init__(self) -> None:
-        settings.warn_unknown()
-        self.identity = _identity()
-        self._stream = Stream()
+    def __init__(self, run: RunState) -> None:
+        warn_unknown()
+        settings = run.settings.frozen()
+        self.identity = _identity(settings)
+        self._run = run
+        self._stream = Stream(settings, partial(control.apply_remote, run=run))
         self.allowance, self.rank = self._stream.allowance, self._stream.rank
         self.knows_generation = False
         self.unseen: set[str] = set()  # the reasons that have been reported
@@ -62,13 +80,19 @@ class Writer:
         self._closed = False
         self._pid = os.getpid()
         background.start(self._work, "layerdiff-writer")
-        # Children of multiprocessing run its finalizers, but not atexit.
-        multiprocessing.util.Finalize(None, close, exitpriority=0)
+        # Close through a finalizer too, since a child of multiprocessing skips atexit.
+        multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
 
     def add_event(self, event: Event) -> None:
         self.describe(None)
         if not self._put(_JOB_BYTES, partial(self._stream.add_event, event), reserve=True):
             self.count_loss(_FULL, tensors=1)
+
+    def note_work(self) -> None:
+        """Make the run exist, though it may keep no row. Its name must not mean an older run."""
+        if not self._stream.has_work:
+            self._stream.has_work = True
+            self.describe(None)  # the run's first frame holds the environment
 
     def follow(self, feed: Feed) -> None:
         """Name the tokens of a pass that is not recorded, since later names depend on them."""
@@ -91,11 +115,11 @@ class Writer:
 
     def add_chunk(self, pending: PendingPass, chunk: Chunk) -> None:
         if pending.stray:
-            pending.chunks.append(chunk)
+            pending.hold(chunk)
         elif not pending.dropped:
-            pending.dropped = not self._put(_size_of(chunk), partial(self._absorb, pending, chunk))
+            pending.dropped = not self._put(_size_of(chunk), partial(pending.absorb, [chunk]))
 
-    def add_pass(self, pending: PendingPass, keeper: whole.Keeper, lost: int) -> None:
+    def add_pass(self, pending: PendingPass, keeper: Keeper, lost: int) -> None:
         if pending.feed is None:
             self.describe(None)
         elif pending.dropped or not pending.stray:
@@ -106,26 +130,27 @@ class Writer:
             refused += len(keeper.copies)
         else:
             pending.copies, size = keeper.copies, size + keeper.size
-        job = partial(self._complete, pending)
+        job = partial(self._stream.add_pass, pending)
         if pending.dropped or not self._put(size, job, reserve=not pending.stray):
-            self.count_loss(_FULL, **{"tensors" if pending.stray else "passes": 1})
-            warn_once(
-                _FULL,
-                "Passes are being dropped: they come faster than they can be written. "
-                "Raise LAYERDIFF_QUEUE_BYTES, or record fewer with LAYERDIFF_STEPS.",
-            )
+            self._count_dropped(pending)
         if lost:
             self.count_loss("tensors could not be read", tensors=lost)
         if refused:
-            whole.warn_of_budget()
-            self.count_loss(whole.NO_ROOM, whole_tensors=refused)
+            warn_of_budget()
+            self.count_loss(NO_ROOM, whole_tensors=refused)
+
+    def add_built(self, built: Built) -> None:
+        """Queue a pass that was built from arrays."""
+        self.describe(None)
+        if not self._put(_JOB_BYTES + built.nbytes, partial(self._stream.add_pass, built)):
+            self._count_dropped(built)
 
     def abandon(self, pending: PendingPass) -> None:
         if pending.feed is not None:
             self.follow(pending.feed)
         self.count_loss("the host raised an exception inside the agent", passes=1)
 
-    def describe(self, model: models.Model | None) -> bool:
+    def describe(self, model: Model | None) -> bool:
         """Report the environment and the model before it runs. False if that was done before."""
         name = "" if model is None else model.name
         if self._attempts[name] >= _DESCRIBE_ATTEMPTS:
@@ -134,27 +159,28 @@ class Writer:
         root = None if model is None else model.root
         # Only a model's weights show the devices and dtypes in use.
         has_weights = model is not None and model.has_state
-        try:
+        with warning_of_errors("describe", "The model's description is not recorded"):
             if self._attempts[""] < _DESCRIBE_ATTEMPTS or (has_weights and not self._saw_weights):
-                self._put(0, partial(self._stream.add_event, describe.environment(root)))
+                self._put(0, partial(self._stream.add_event, _environment(root)))
             if root is not None:
+                from layerdiff.capture.stream import describe
+
                 description, waiting = describe.model_description(root, name)
                 self._put(0, partial(describe.add_fingerprints, description, waiting))
                 self._put(0, partial(self._stream.add_event, description))
-        except Exception as error:
-            pass_on_interrupt(error)
-            warn_once("describe", f"The model's description is not recorded: {error!r}.")
         self._attempts[""] = self._attempts[name] = _DESCRIBE_ATTEMPTS
         self._saw_weights |= has_weights
         return True
 
     def note_generation(self, settings: Mapping[str, object]) -> None:
-        """The first request's settings stand for the run's."""
-        if not self.knows_generation and switches.enabled():
+        """Report the first request's generation settings as those of the run."""
+        if not self.knows_generation and self._run.enabled():
+            from layerdiff.capture.stream import describe
+
             self.knows_generation = True
             self._put(0, partial(self._stream.add_event, describe.generation_settings(settings)))
 
-    def note_changed_weights(self, model: models.Model, step: int) -> None:
+    def note_changed_weights(self, model: Model, step: int) -> None:
         if (look := model.weights.look(model.root)) is not None:
             self._put(
                 _JOB_BYTES, partial(self._report_changes, model.name, step, look), reserve=True
@@ -189,12 +215,12 @@ class Writer:
         self._off_thread(work)
 
     def _off_thread(self, work: Callable[[], None]) -> None:
-        # The host's `__del__` can run on the thread that is draining, which cannot wait for itself.
+        # Skip the wait on the draining thread. The host's `__del__` can call this from there.
         if self._pid == os.getpid() and not self._working._is_owned():  # type: ignore[attr-defined]
             background.run_and_wait(work)
 
     def _put(self, size: int, job: Callable[[], object], reserve: bool = False) -> bool:
-        """Any job fits an empty queue. Small jobs that others rest on may use a reserve."""
+        """Queue a job if it fits. With `reserve`, a small job may fill it to twice its limit."""
         if size and self._size and self._size + (not reserve) * size > self._limit * (1 + reserve):
             return False
         self._jobs.append((size, job))
@@ -203,15 +229,13 @@ class Writer:
             self.wake()
         return True
 
-    def _absorb(self, pending: PendingPass, chunk: Chunk) -> None:
-        if not pending.failed:
-            pending.failed = True
-            self._stream.add_chunks(pending, [chunk])
-            pending.failed = False
-
-    def _complete(self, pending: PendingPass) -> None:
-        if not pending.failed:
-            self._stream.add_pass(pending)
+    def _count_dropped(self, pending: Pending) -> None:
+        self.count_loss(_FULL, **{"tensors" if pending.stray else "passes": 1})
+        warn_once(
+            _FULL,
+            "Passes are being dropped: they come faster than they can be written. "
+            "Raise LAYERDIFF_QUEUE_BYTES, or record fewer with LAYERDIFF_STEPS.",
+        )
 
     def _work(self) -> None:
         while not self._closed:
@@ -224,12 +248,12 @@ class Writer:
         return Counter(dict(self._losses)) - self._reported_losses
 
     def _drain(self) -> None:
-        with self._working, using_tape(False, busy=True):
+        with self._working, using_tape(False, busy=True, run=self._run):
             for _ in range(len(self._jobs)):
                 size, job = self._jobs.popleft()
                 self._guarded(job)
                 self._size -= size
-            # Counting without a lock can slip, so it starts afresh from what is queued.
+            # Count the size again from the queue. Updates without a lock can be lost.
             self._size = sum(size for size, _ in self._jobs.copy())
             losses = self._new_losses()
             self._reported_losses += losses
@@ -246,53 +270,72 @@ class Writer:
             self.count_loss("an error in the agent", passes=1)
 
 
-def current() -> Writer:
-    writer = _existing()
+def current(run: RunState | None = None) -> Writer:
+    key = run or current_run(), os.getpid()
+    writer = _writers.get(key)
     if writer is None:
-        made = Writer()
-        if (writer := _writers.setdefault(os.getpid(), made)) is not made:
+        made = Writer(key[0])
+        if (writer := _writers.setdefault(key, made)) is not made:
             made.close()
     return writer
 
 
 def emit(event: Event) -> None:
     """Queue an event for the run. Unless layerdiff is enabled, do nothing."""
-    if switches.enabled() or switches.checking():
-        current().add_event(event)
+    run = current_run()
+    if run.enabled() or run.checking():
+        current(run).add_event(event)
 
 
 def count_loss(reason: str, **counts: int) -> None:
-    if writer := _existing():
+    if writer := existing(current_run()):
         writer.count_loss(reason, **counts)
 
 
-def flush(timeout: float) -> None:
-    if writer := _existing():
+def note_work() -> None:
+    if (run := current_run()).enabled():
+        current(run).note_work()
+
+
+def flush(timeout: float, run: RunState | None = None) -> None:
+    if writer := existing(run or current_run()):
         writer.flush(timeout)
 
 
-def follow_environment() -> None:
-    """Begin another run if the program has changed the variables that name one."""
-    switches.read_variable()
-    control.reread()
-    if (writer := _existing()) and writer.identity != _identity():
-        close()
+def follow_settings(run: RunState) -> None:
+    """Read the settings again, and begin another run if those that name one have changed."""
+    run.reread()
+    if (writer := existing(run)) and writer.identity != _identity(run.settings):
+        close(run)
 
 
-def close() -> None:
-    """End this process's stream. Whatever is recorded next begins another."""
-    if writer := _writers.pop(os.getpid(), None):
+def close(run: RunState | None = None) -> None:
+    """End the recorder's stream. Whatever it records next begins another."""
+    run = run or current_run()
+    if writer := _writers.pop((run, os.getpid()), None):
         writer.close()
-        clock.reset()
-        models.start_numbering_again()
-        control.apply_remote({})
+        run.begin_run()
+        control.apply_remote({}, run)
 
 
-def _existing() -> Writer | None:
-    return _writers.get(os.getpid())
+def _close_all() -> None:
+    for run, _ in list(_writers):
+        close(run)
 
 
-def _identity() -> list[str | None]:
+def existing(run: RunState) -> Writer | None:
+    return _writers.get((run, os.getpid()))
+
+
+def _environment(root: Module | None) -> Event:
+    if sys.modules.get("torch") is None:
+        return Environment(values=environment.of_process())
+    from layerdiff.capture.stream import describe
+
+    return describe.environment(root)
+
+
+def _identity(settings: Settings) -> list[str | None]:
     return [settings.given(name) for name in _IDENTITY]
 
 
@@ -301,4 +344,4 @@ def _size_of(chunk: Chunk) -> int:
 
 
 atexit.register(background.wait_for_threads)  # the last to be registered runs first
-atexit.register(close)
+atexit.register(_close_all)

@@ -4,21 +4,19 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from layerdiff.capture.model import parallel
 from layerdiff.capture.model.adapter import Feed
 from layerdiff.capture.model.module_info import ModuleInfo
 from layerdiff.capture.state import context
+from layerdiff.capture.trace.shapes import Axis
 from layerdiff.capture.trace.tape import Chunk, Tape
 from layerdiff.capture.trace.tokens import TokenTable
-from layerdiff.capture.trace.views import Axis, TensorView, TensorViews
+from layerdiff.capture.trace.views import TensorView, TensorViews
 from layerdiff.capture.trace.whole import Keeper
-from layerdiff_core.records import TokenFlag
+from layerdiff_core.format.site_keys import place_of, site_key
 from layerdiff_core.rows import Rows
-from layerdiff_core.site_keys import place_of, site_key
 
 
 class Seen(NamedTuple):
@@ -107,11 +105,5 @@ class BoundaryTape(Tape):
         if axis is None or not split.rows or (split.maybe_scores and not info.per_head):
             return None
         if (axis, split.rows) not in self._tokens:
-            places = self._table.places(axis)
-            table = self._table.table[: len(places)]
-            real: NDArray[np.bool_] = table["flags"] & TokenFlag.PADDING == 0
-            real &= (places >= 0) & (places < split.rows)
-            tokens = np.zeros(split.rows, table.dtype)
-            tokens[places[real][::-1]] = table[real][::-1]  # a shared row is the first token's
-            self._tokens[axis, split.rows] = tokens
+            self._tokens[axis, split.rows] = self._table.tokens_of(axis, split.rows)
         return self._tokens[axis, split.rows]

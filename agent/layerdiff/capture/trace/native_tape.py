@@ -13,14 +13,14 @@ from layerdiff.capture.trace import tape
 from layerdiff.capture.trace.tape import Chunk, Tape
 from layerdiff.capture.trace.views import TensorView, TensorViews
 from layerdiff.capture.trace.whole import Keeper
-from layerdiff.kernels import native
 from layerdiff.kernels.choice import uses_native
+from layerdiff.kernels.cpu import native
 from layerdiff_core.interrupts import pass_on_interrupt
 
 if TYPE_CHECKING or native.extension is None:
 
     class Walker:
-        """Stands in for the type in kernels/csrc/walker.c, which has `enter` and `exit`."""
+        """Stands in for the type in kernels/cpu/csrc/walker.c, which has `enter` and `exit`."""
 
 else:
     Walker = native.extension.Walker
@@ -49,7 +49,7 @@ class NativeTape(Walker, Tape):
 
     def _begin_chunk(self) -> None:
         self._results = self._batch.results
-        self._firsts: dict[tuple[int, ...], int] = {}  # kernels/csrc/repeats.c fills it
+        self._firsts: dict[tuple[int, ...], int] = {}  # kernels/cpu/csrc/repeats.c fills it
 
     # C calls the rest.
 

@@ -128,7 +128,9 @@ def _logprobs(logits: Tensor, ids: Tensor) -> Download:
         rows.log_softmax(1, dtype=torch.float32).gather(1, wanted)
         for rows, wanted in zip(logits.split(step), safe.split(step), strict=True)
     ]
-    values = torch.cat(pieces).masked_fill_(safe != ids, torch.nan)
+    values = torch.cat(pieces)
+    # NaN stands for a value that is not known, so logits that are NaN give a probability of 0.
+    values.masked_fill_(values.isnan(), -torch.inf).masked_fill_(safe != ids, torch.nan)
     return Download(values, current_stream(values.device))
 
 
@@ -140,6 +142,8 @@ def _last_names(feed: Feed) -> NDArray[np.uint64]:
     tokens = tokens[tokens["name"] != 0]
     names = np.zeros(feed.sequences, np.uint64)
     names[tokens["sequence"]] = tokens["name"]  # the last one stays
+    if feed.scored is not None:
+        return np.pad(names[feed.scored], (0, len(names) - len(feed.scored)))
     return names
 
 

@@ -6,26 +6,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from layerdiff.capture.model.adapter import Grid, Tokens
-from layerdiff.capture.trace.tokens import Picks, TokenTable
-from layerdiff.capture.trace.views import Axis, Subset, TensorView, subset_view
+from layerdiff.capture.model.adapter import Tokens
+from layerdiff.capture.model.grid import Grid
+from layerdiff.capture.trace.shapes import Axis, Subset
+from layerdiff.capture.trace.tokens import NONFINITE_ROWS, Mask, Picks, TokenTable, by_priority
+from layerdiff.capture.trace.views import TensorView, subset_view
 from layerdiff.kernels.streams import upload
 from layerdiff.kernels.tensors import as_matrix, isolated
-from layerdiff_core.rows import Rows
 
-Mask = NDArray[np.bool_]
-NONFINITE_ROWS = 64  # beyond the budget; once NaN has spread, it is in every row
-FEWEST_TOKENS = 64  # no bound on memory thins a pass below this
+FEWEST_TOKENS = 64  # a full queue never thins a pass below this
 _LAST = Axis("last")
-
-
-def by_priority(tokens: Rows, real: Mask, wanted: Mask) -> NDArray[np.int64]:
-    """The wanted tokens. Runs that stop at different lengths of this list share the shorter."""
-    # A sequence's last token is often the only one with logits.
-    indices, last = np.flatnonzero(real), np.zeros(len(tokens), bool)
-    last[indices[np.diff(tokens["sequence"][indices].astype(np.int64), append=-1) != 0]] = True
-    chosen = np.flatnonzero(wanted)
-    return chosen[np.lexsort((tokens["name"][chosen], ~last[chosen]))]
 
 
 class RowChoice:
@@ -46,16 +36,16 @@ class RowChoice:
     def lower(self, budget: int) -> None:
         if budget < self.count:
             self._order, self.count, self.is_thinned = self._order[:budget], budget, True
-            self._most = 0  # the list may not grow again, or one count would name two subsets
+            self._most = 0  # add no more tokens, since subsets are cached by their size
 
     def kept(self, size: int) -> Mask:
-        """For a table that starts with the pass's own tokens. Those after them are not chosen."""
+        """Which of `size` tokens stay: the chosen ones, and all after the pass's own."""
         kept = np.arange(size) >= len(self._wanted)
         kept[self._order[: self.count]] = True
         return kept
 
     def narrow(self, view: TensorView, most_rows: int = 0, continues: bool = False) -> TensorView:
-        """The view of the rows to read. `most_rows` binds even those that cannot be chosen."""
+        """The view of the rows to read. `most_rows` also limits tensors with no token axis."""
         split = view.split
         axis = split.token_axis if most_rows or not split.encoder_axis else None
         if continues and axis is None and split.rows == self._sequences:

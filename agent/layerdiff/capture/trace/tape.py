@@ -1,4 +1,4 @@
-"""The hot path: a flat log of one pass's calls and tensors. It decides nothing that can wait.
+"""A flat log of one pass's calls and tensors. This is the hot path, so it defers what it can.
 
 The log holds, in order of time:
 
@@ -65,6 +65,7 @@ class Tape:
         self._hand_over = hand_over
         self._log: list[Any] = []
         self._handed_over = 0  # entries of the log
+        self._spliced: list[tuple[Chunk, Callable[[], None]]] = []
         self._batch = Batch()
         self._special: ModuleInfo | None = None  # the module whose tensors need more than a summary
         self._returned = -1  # where the outputs being read begin in the log
@@ -131,11 +132,13 @@ class Tape:
             self.interrupted = before
 
     def interrupt(self) -> None:
-        """The host's exception landed halfway through an entry, so the log cannot be read."""
+        """Mark the log unreadable: the host's exception came halfway through an entry."""
         self.interrupted, thread.busy = True, False
 
     def seal(self) -> None:
         """Hand over what has been read so far."""
+        for chunk in self.start_spliced():
+            self._hand_over(chunk)
         if self._log:
             self._batch.seal()
             self._hand_over(Chunk(self._log, self._batch))
@@ -148,11 +151,21 @@ class Tape:
         """Of the log, with what has been handed over."""
         return self._handed_over + len(self._log)
 
-    def splice(self, chunk: Chunk) -> None:
-        """Add calls that ran with no Python."""
-        self.seal()
-        self._hand_over(chunk)
+    def splice(self, chunk: Chunk, start: Callable[[], None]) -> None:
+        """Add calls that ran in a graph. `start` begins their summaries, at the next seal.
+
+        The delay lets the pieces of one pass share a launch and a download.
+        """
+        if self._log:
+            self.seal()
+        self._spliced.append((chunk, start))
         self._handed_over += len(chunk.log)
+
+    def start_spliced(self) -> list[Chunk]:
+        spliced, self._spliced = self._spliced, []
+        for _, start in spliced:
+            start()
+        return [chunk for chunk, _ in spliced]
 
     def _read(self, slot: str, value: Any, depth: int) -> None:
         try:
@@ -189,7 +202,7 @@ class Tape:
             warn_once(kind, f"A {type(value).__name__} {kind}, and is counted as lost: {error}")
 
     def _read_scaled(self, slot: str, codes: Tensor, scale: Tensor) -> None:
-        """The values that the codes stand for, under the codes' dtype, which has their rounding."""
+        """Read codes × scale. The codes' dtype is recorded, since it gives the rounding."""
         self._read_special(slot, scaled(codes, scale), self.views[codes.shape, codes.dtype], None)
 
     def _is_dump(self) -> bool:

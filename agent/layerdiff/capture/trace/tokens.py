@@ -5,13 +5,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from layerdiff.capture.model.adapter import Grid
-from layerdiff.capture.trace.views import Axis, Subset
+from layerdiff.capture.model.grid import Grid
+from layerdiff.capture.trace.shapes import Axis, Subset
 from layerdiff_core.naming import anonymous_names, seed_name
 from layerdiff_core.records import TOKEN, TokenFlag
 from layerdiff_core.rows import Rows
 
 Places = NDArray[np.int32]  # each token's row, or -1
+Mask = NDArray[np.bool_]
+NONFINITE_ROWS = 64  # kept beyond the budget; once NaN has spread, it is in every row
+_BY_PLACE = ("dump", "statistics")
 
 
 class Picks(NamedTuple):
@@ -22,11 +25,14 @@ class Picks(NamedTuple):
 
 
 class TokenTable:
-    """The fed tokens, then a group of anonymous ones for each axis that needs its own."""
+    """The fed tokens, then a group of anonymous ones for each axis that needs its own.
 
-    def __init__(self, fed: Rows, grid: Grid, step: int) -> None:
+    `place` joins the step in the names of dumped rows.
+    """
+
+    def __init__(self, fed: Rows, grid: Grid, step: int, place: tuple[int, ...] = ()) -> None:
         self.groups = [fed]
-        self._grid, self._step = grid, step
+        self._grid, self._step, self._place = grid, step, place
         self._starts: dict[Axis, int] = {}
         self._count = len(fed)
         self.picks: dict[Subset, Picks] = {}
@@ -39,17 +45,18 @@ class TokenTable:
         return self.groups[0] if len(self.groups) == 1 else np.concatenate(self.groups)
 
     def places(self, axis: Axis) -> Places:
-        """As long as the table is now. `widened` fits it to a table that has grown since."""
+        """Each token's row. If the table grows later, `widened` extends the result."""
         if axis.subset is not None:
             return self._within(axis.subset, self.places(axis._replace(subset=None)))
         batch, length = self._grid.batch, self._grid.length
         if axis.kind == "inner_transposed":
             places = self.places(axis._replace(kind="inner"))
             return np.where(places < 0, -1, places % axis.size * batch + places // axis.size)
-        if axis.kind in ("samples", "inner", "dump"):
+        if axis.kind in ("samples", "patches", "inner", *_BY_PLACE):
             if axis not in self._starts:
                 self._add_anonymous(axis)
-            return self._run(self._starts[axis], axis.size * (1 if axis.kind == "dump" else batch))
+            groups = batch if axis.kind in ("samples", "inner") else 1
+            return self._run(self._starts[axis], axis.size * groups)
         if axis.kind == "encoder":
             return self._run(batch * length, batch * self._grid.encoder_length)
         places = self._run(0, batch * length)
@@ -81,6 +88,15 @@ class TokenTable:
             own[:] = np.where(first, item, -1) if first.sum() <= batch else -1
         return places
 
+    def tokens_of(self, axis: Axis, rows: int) -> Rows:
+        """The token of each of a tensor's rows. The name is 0 for a row of no token."""
+        places = self.places(axis)
+        table = self.table[: len(places)]
+        real = (table["flags"] & TokenFlag.PADDING == 0) & (places >= 0) & (places < rows)
+        tokens = np.zeros(rows, table.dtype)
+        tokens[places[real][::-1]] = table[real][::-1]  # a shared row is the first token's
+        return tokens
+
     def widened(self, places: Places) -> Places:
         missing = self._count - len(places)
         return np.pad(places, (0, missing), constant_values=-1) if missing else places
@@ -102,15 +118,18 @@ class TokenTable:
 
     def _add_anonymous(self, axis: Axis) -> None:
         count = axis.size
-        if axis.kind == "dump":
-            samples, names = 1, anonymous_names(count, "dump", self._step, count)
+        if axis.kind in _BY_PLACE:
+            samples, names = 1, anonymous_names(count, axis.kind, self._step, count, *self._place)
         else:
-            samples, names = self._grid.batch, anonymous_names(count, count)
+            samples = 1 if axis.kind == "patches" else self._grid.batch
+            names = anonymous_names(count, count)
         group = np.zeros((samples, count), TOKEN)
         group["name"] = np.array(names, np.uint64)
         group["previous"][:, 1:] = group["name"][:, :-1]
         group["id"], group["flags"] = -1, TokenFlag.ANONYMOUS
         group["position"], group["sequence"] = np.arange(count), np.arange(samples)[:, None]
+        if axis.kind in _BY_PLACE and len(self.groups[0]):
+            group["sequence"] = self.groups[0]["sequence"].max() + 1
         if axis.kind == "inner":
             # Named by all of its batch row, so rows match only under the same padding.
             fed = self.groups[0][: samples * self._grid.length].reshape(samples, -1)
@@ -125,6 +144,15 @@ class TokenTable:
         self._starts[axis] = self._count
         self.groups.append(group.reshape(-1))
         self._count += group.size
+
+
+def by_priority(tokens: Rows, real: Mask, wanted: Mask) -> NDArray[np.int64]:
+    """The wanted tokens, in the order in which a budget keeps them. All runs agree on it."""
+    # Each sequence's last token comes first, since it is often the only one with logits.
+    indices, last = np.flatnonzero(real), np.zeros(len(tokens), bool)
+    last[indices[np.diff(tokens["sequence"][indices].astype(np.int64), append=-1) != 0]] = True
+    chosen = np.flatnonzero(wanted)
+    return chosen[np.lexsort((tokens["name"][chosen], ~last[chosen]))]
 
 
 def find_rows(

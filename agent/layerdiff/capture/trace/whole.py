@@ -10,17 +10,15 @@ from torch import Tensor
 
 from layerdiff.capture.model.anatomy import ROUTER_WIDTH
 from layerdiff.capture.model.module_info import ModuleInfo
+from layerdiff.capture.trace.allowance import Allowance
 from layerdiff.capture.trace.views import TensorView
 from layerdiff.kernels.tensors import as_matrix, isolated
-from layerdiff_core import limits
-from layerdiff_core.notices import warn_once
+from layerdiff_core.format import limits
 from layerdiff_core.records import Pass, TokenFlag
 from layerdiff_core.rows import BUCKETS, ROW
 
 # Asked for by a rule; narrow enough to keep always; or held in case it leads to the first NaN.
 Reason = Literal["asked", "narrow", "watched"]
-
-NO_ROOM = "there was no room for whole tensors"
 
 _PASS_BYTES = 512 << 20  # before equal tensors are merged
 _FRAME_MARGIN = 32 << 20  # for a frame's header, tokens and axes
@@ -33,14 +31,6 @@ _STORABLE = {
 class Copy(NamedTuple):
     values: Tensor  # [rows, width] on the host, complete once its pass's batch is collected
     reason: Reason
-
-
-class Allowance:
-    """What is left of a run's budget for whole tensors, and whether its first NaN has come."""
-
-    def __init__(self, size: int) -> None:
-        self.left = size
-        self.saw_nonfinite = False
 
 
 class Keeper:
@@ -73,7 +63,7 @@ class Keeper:
 
     @isolated
     def inspect(self, output: Tensor) -> None:
-        """On the CPU a finite output can be seen at once. Elsewhere, looking would wait."""
+        """Note whether an output may hold NaN or Inf. On a device, assume so rather than wait."""
         if not output.is_cpu:
             self._suspect = True
         elif output.is_floating_point():
@@ -124,14 +114,6 @@ def pack(
     if tensors:
         item.whole = safetensors.torch.save(tensors)
     return len(refused)
-
-
-def warn_of_budget() -> None:
-    warn_once(
-        "whole",
-        "Some tensors are summarized but not kept whole, for lack of room. "
-        "Raise LAYERDIFF_FULL_BYTES, or narrow LAYERDIFF_FULL or LAYERDIFF_STEPS.",
-    )
 
 
 def _around_first_nonfinite(item: Pass) -> set[int]:

@@ -1,15 +1,13 @@
 """The adapter for Hugging Face models and plain modules. It reads a call's own arguments."""
 
 import weakref
-from collections.abc import Callable
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.modules.loss import _Loss
 
-from layerdiff.capture.model.adapter import Adapter, CapturedCall, Continuation, Feed
+from layerdiff.capture.model.adapter import Adapter, CapturedCall, Continuation, Feed, Keep, TopCall
 from layerdiff.capture.model.inspection import (
     attributes_of,
     calling_frames,
@@ -22,9 +20,7 @@ from layerdiff.capture.model.module_info import parameter_names
 from layerdiff.capture.stream import writer
 from layerdiff.engines.default.reading import read_call
 from layerdiff.engines.default.replayed import ReplayedCall
-
-if TYPE_CHECKING:
-    from layerdiff.capture.model.models import Model
+from layerdiff_core.records import TokenFlag
 
 _NEAREST_FRAMES = 17
 
@@ -39,38 +35,28 @@ class DefaultAdapter(Adapter):
         root = outermost_owner(module)
         return None if isinstance(root, _Loss) or _is_helper(root) else root
 
-    def feed(
-        self, model: "Model", module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Feed | Continuation | None:
-        given = (*args, *kwargs.values())
-        if _is_helper(module) or (given and all(isinstance(each, Parameter) for each in given)):
+    def feed(self, call: TopCall) -> Feed | Continuation | None:
+        given = (*call.args, *call.kwargs.values())
+        if _is_helper(call.module) or (given and all(isinstance(n, Parameter) for n in given)):
             return None
-        call = _call(model, module, args, kwargs)
-        if isinstance(call, Continuation):
-            return call
-        if defines(type(model.root), "generate") and not writer.current().knows_generation:
-            _note_generation()
-        return read_call(model, *call)
+        if isinstance(start := _start_of(call), Continuation):
+            return start
+        decoding = _note_generation() if defines(type(call.model.root), "generate") else 0
+        if (feed := read_call(call.model, *start)) is not None:
+            feed.decoding = decoding
+        return feed
 
-    def capture(
-        self,
-        model: "Model",
-        module: Module,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        keep: Callable[[Tensor], Tensor],
-    ) -> CapturedCall | Continuation | None:
-        call = _call(model, module, args, kwargs)
-        return call if isinstance(call, Continuation) else ReplayedCall(model, *call, keep)
+    def capture(self, call: TopCall, keep: Keep) -> CapturedCall | Continuation | None:
+        if isinstance(start := _start_of(call), Continuation):
+            return start
+        return CapturedCall(ReplayedCall(call.model, *start, keep).feed)
 
 
-def _call(
-    model: "Model", module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Module, dict[str, Any]] | Continuation:
-    """The module whose call begins a pass, and its arguments."""
-    root = model.root
+def _start_of(call: TopCall) -> tuple[Module, dict[str, Any]] | Continuation:
+    """Return the module whose call begins a pass and its arguments, unless a pass goes on."""
+    model, module, root = call.model, call.module, call.model.root
     if module is not root and (arguments := _direct_forward(root)) is not None:
-        # `root.forward(...)` passes no wrapper, so its first part to run stands for its start.
+        # `root.forward(...)` bypasses the wrapper, so the first submodule to run begins the pass.
         first = model.notes.get("first part")
         if first is not None and first() not in (None, module):
             return Continuation(same_rows=True)
@@ -78,16 +64,21 @@ def _call(
         return root, arguments
     if module is not root and model.info(module).logits_width and "latest" in model.notes:
         return Continuation()
-    return module, _named(module, args, kwargs)
+    return module, _named(module, call.args, call.kwargs)
 
 
-def _note_generation() -> None:
+def _note_generation() -> int:
+    """If `generate` is calling, report its settings and return the flag for how it decodes."""
     for frame in islice(calling_frames(), _NEAREST_FRAMES):
         if "generation_config" in frame.f_code.co_varnames and (
             found := locals_of(frame).get("generation_config")
         ):
-            writer.current().note_generation(attributes_of(found))
-            return
+            settings = attributes_of(found)
+            writer.current().note_generation(settings)
+            samples = settings.get("do_sample") and settings.get("top_k") != 1
+            is_greedy = not samples and settings.get("num_beams") in (None, 1)
+            return int(TokenFlag.GREEDY if is_greedy else TokenFlag.SAMPLED)
+    return 0
 
 
 def _is_helper(module: Module) -> bool:

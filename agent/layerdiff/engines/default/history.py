@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerdiff.capture.model.adapter import Grid, HostCopy
+from layerdiff.capture.model.adapter import HostCopy
+from layerdiff.capture.model.grid import Grid
 from layerdiff.capture.model.inspection import attributes_of, peek, transformers_method
 from layerdiff.capture.state.weak import ByIdentity
 from layerdiff_core.interrupts import ignoring

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import Embedding, Module, Parameter
 
-from layerdiff.capture.model.adapter import Feed, Grid, HostCopy
+from layerdiff.capture.model.adapter import Feed, HostCopy
+from layerdiff.capture.model.grid import Grid
 from layerdiff.capture.model.inspection import config_of, mapping_of, peek
-from layerdiff.capture.state.threads import clock
+from layerdiff.capture.state.run_state import current_run
 from layerdiff.engines.default import history, samples
 from layerdiff.engines.default.samples import SampleFeed, Summaries
 from layerdiff.engines.default.text import Text
@@ -22,6 +23,7 @@ from layerdiff.engines.default.traits import (
     held_cache,
     traits_of,
 )
+from layerdiff.nested import named_leaves
 
 if TYPE_CHECKING:
     from layerdiff.capture.model.models import Model
@@ -57,7 +59,7 @@ def read_call(
         tensors = _tensors({k: v for k, v in arguments.items() if not re.search("mask|label", k)})
         if not tensors and any(_is_empty(value) for value in arguments.values()):
             return None
-        anonymous = SampleFeed(tensors, clock.upcoming)
+        anonymous = SampleFeed(tensors, current_run().clock.upcoming)
         model.notes.setdefault("first sample", anonymous)
         return anonymous
     is_held = cache is None and traits.causal and traits.holds_cache
@@ -82,8 +84,8 @@ def read_call(
     others = {k: v for k, v in arguments.items() if v is not cache and not _NO_SAMPLE.search(k)}
     if floats := [tensor for tensor in _tensors(others) if tensor.is_floating_point()]:
         feed.floats = samples.summarize_samples(floats, text.batch)
-        feed.grid = grid._replace(samples=True)
-    # `generate` may run an image's tower first. The image is the condition, not what became of it.
+        feed.grid = grid._replace(samples=True, patches=samples.patch_count(_tensors(others)))
+    # `generate` may run the tower first. Use the image as the condition, and not its features.
     tower = model.notes.pop("first sample", None) if feed.role != "embedding" else None
     if tower is not None and any(name.endswith("_encoder_outputs") for name in others):
         feed.floats = tower.inputs if text.batch % tower.grid.batch == 0 else feed.floats
@@ -103,14 +105,10 @@ def _is_symbolic(value: object) -> bool:
     return isinstance(value, torch.fx.Proxy)
 
 
-def _tensors(value: Any, depth: int = 0) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        dense = value.layout is torch.strided and not value.is_nested
-        return [value] if dense and value.numel() and not isinstance(value, Parameter) else []
-    items = list(mapping.values()) if (mapping := mapping_of(value)) else value
-    if not isinstance(items, (tuple, list)) or depth > 2:
-        return []
-    return [tensor for item in items[:64] for tensor in _tensors(item, depth + 1)]
+def _tensors(value: Any) -> list[Tensor]:
+    found = (tensor for _, tensor in named_leaves(value, torch.is_tensor, depth=3, most=64))
+    dense = (each for each in found if each.layout is torch.strided and not each.is_nested)
+    return [each for each in dense if each.numel() and not isinstance(each, Parameter)]
 
 
 def _decoder_arguments(module: Module, arguments: Arguments) -> Arguments:
@@ -168,15 +166,14 @@ def _text(arguments: Arguments) -> Text | None:
 
 
 def cache_among(arguments: Arguments) -> Any:
-    rest = list(arguments.items())
-    for _, value in rest:
+    for value in arguments.values():
         if history.is_cache_object(value):
             return value
-    for name, value in rest:
+    for name, value in arguments.items():
         if CACHE_NAME.search(name) and not isinstance(value, (bool, int, float, str)):
             return value
     # Under any other name, a cache is known by having come out of an earlier pass.
-    return next((value for _, value in rest if history.history_of(value) is not None), None)
+    return next(filter(history.history_of, arguments.values()), None)
 
 
 def _prefix(
@@ -187,7 +184,7 @@ def _prefix(
     filled_slots: Callable[[Any], int | Tensor | None],
 ) -> Prefix:
     latest = model.notes.get("latest")
-    prefix = Prefix(latest=latest, step=clock.step)
+    prefix = Prefix(latest=latest, step=current_run().clock.step)
     may_continue = text.length == 1 or isinstance(text.positions, int)
     if cache is not None:
         past, prefix.history = filled_slots(cache), history.history_of(cache)

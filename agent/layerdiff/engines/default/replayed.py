@@ -1,14 +1,14 @@
 """A call that was captured in a CUDA graph. Its arguments are read again after each replay."""
 
 import weakref
-from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.nn import Module
 
-from layerdiff.capture.model.adapter import Feed, Grid, Tokens
+from layerdiff.capture.model.adapter import Feed, Keep, Tokens
+from layerdiff.capture.model.grid import Grid
 from layerdiff.capture.model.inspection import mapping_of
 from layerdiff.engines.default import history
 from layerdiff.engines.default.reading import Arguments, cache_among, read_call
@@ -18,20 +18,17 @@ if TYPE_CHECKING:
 
 
 class ReplayedCall:
-    is_rehearsal = False
-
-    def __init__(
-        self, model: "Model", module: Module, arguments: Arguments, keep: Callable[[Tensor], Tensor]
-    ) -> None:
+    def __init__(self, model: "Model", module: Module, arguments: Arguments, keep: Keep) -> None:
         self._model, self._module = model, weakref.ref(module)
         self.cache = cache_among(arguments)
-        # The graph itself may advance its inputs, so they are copied where the call finds them.
+        # Copy the arguments at this point of the graph, since the graph may change them later.
         self._arguments = {
             name: value if value is self.cache else _kept(value, keep)
             for name, value in arguments.items()
         }
         length = history.filled_slots(self.cache)
-        self._length = keep(length) if isinstance(length, Tensor) else None  # a number goes stale
+        # Keep the cache's length only if it is a tensor. A number would be stale at a replay.
+        self._length = keep(length) if isinstance(length, Tensor) else None
         self._grid: Grid | None = None
 
     def feed(self) -> Feed | None:
@@ -72,7 +69,7 @@ class ReplayFeed(Feed):
         return self._feed.tokens
 
 
-def _kept(value: Any, keep: Callable[[Tensor], Tensor]) -> Any:
+def _kept(value: Any, keep: Keep) -> Any:
     if isinstance(value, Tensor):
         return keep(value)
     if (mapping := mapping_of(value)) is not None:

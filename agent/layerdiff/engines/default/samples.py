@@ -7,13 +7,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerdiff.capture.model.adapter import Feed, Grid, HostCopy, Tokens
+from layerdiff.capture.model.adapter import Feed, HostCopy, Tokens
+from layerdiff.capture.model.grid import Grid
 from layerdiff.capture.state import control
+from layerdiff.capture.state.sampling import is_sampled
 from layerdiff.kernels import Batch
 from layerdiff_core.naming import chain_names, seed_name
 from layerdiff_core.records import TOKEN
 from layerdiff_core.rows import BUCKETS, Rows
-from layerdiff_core.sampling import is_sampled
 
 Sketches = NDArray[np.float32]
 
@@ -42,6 +43,14 @@ def summarize_samples(tensors: list[Tensor], batch: int) -> Summaries:
     return Summaries(*((t, batch if t.shape[:1] == (batch,) else 1) for t in tensors))
 
 
+def patch_count(tensors: list[Tensor]) -> int:
+    """The rows of a flat list of patches, which comes with a table of each image's sizes. Or 0."""
+    floats = [t for t in tensors if t.is_floating_point()]
+    sizes = [len(t) for t in tensors if not t.is_floating_point() and t.shape[1:] in ((2,), (3,))]
+    is_flat = floats and sizes and floats[0].ndim in (2, 4) and len(floats[0]) >= 4 * min(sizes)
+    return len(floats[0]) if is_flat else 0
+
+
 def sample_sketches(summaries: Summaries, batch: int) -> Sketches:
     sketches = np.zeros((batch, BUCKETS), np.float32)
     for number, rows in enumerate(summaries.rows):
@@ -62,7 +71,9 @@ class SampleFeed(Feed):
     def __init__(self, tensors: list[Tensor], step: int) -> None:
         first = next((tensor for tensor in tensors if tensor.ndim > 1), None)
         batch = 1 if first is None else first.shape[0]
-        self.grid = Grid(batch, 0, samples=True)
+        if patches := patch_count(tensors):  # they are one sample, as they are inside a text model
+            batch, tensors = 1, [tensor for tensor in tensors if tensor.is_floating_point()]
+        self.grid = Grid(batch, 0, samples=True, patches=patches)
         self.inputs = summarize_samples(tensors, batch)
         self.is_idle = not is_sampled([step], control.current().sample)  # it has no prompt to go by
 

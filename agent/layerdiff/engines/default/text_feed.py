@@ -1,14 +1,17 @@
 """Ties a batch of tokens to its cache, its encoder and its images."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from layerdiff.capture.model.adapter import Feed, Grid, HostCopy, Tokens
+from layerdiff.capture.model.adapter import Feed, HostCopy, Tokens
+from layerdiff.capture.model.grid import Grid
 from layerdiff.capture.state import control
+from layerdiff.capture.state.sampling import is_sampled
 from layerdiff.engines.default import samples
 from layerdiff.engines.default.history import Held, History, is_cache_object, remember
 from layerdiff.engines.default.samples import Sketches, Summaries
@@ -17,7 +20,9 @@ from layerdiff.engines.default.traits import CACHE_NAME
 from layerdiff_core.naming import seed_name
 from layerdiff_core.records import TOKEN, TokenFlag
 from layerdiff_core.rows import BUCKETS, Rows
-from layerdiff_core.sampling import is_sampled
+
+# What rows depend on beside their tokens, such as an adapter that replay applies.
+given_conditions: ContextVar[tuple[str, ...]] = ContextVar("layerdiff_conditions", default=())
 
 
 @dataclass
@@ -41,6 +46,7 @@ class TextFeed(Feed):
         self.memory: tuple[Summaries, Recent] | None = None  # or the encoder's result
         self.role = ""  # "encoder" or "embedding": its result is to be recognized later
         self._text, self._causal, self._prefix = text, causal, prefix
+        self._conditions = given_conditions.get()
         self._share = control.current().sample
         if prefix.history is not None and grid.length == 1:
             self.history.lineage = prefix.history.lineage
@@ -112,7 +118,7 @@ class TextFeed(Feed):
     def _encoder_side(self) -> tuple[Rows | None, NDArray[np.uint64], Sketches | None]:
         """The encoder's tokens, the seeds that they give the decoder, and their conditions."""
         batch, length = self.grid.batch, self.grid.encoder_length
-        seeds = np.full(batch, seed_name(), np.uint64)
+        seeds = np.full(batch, seed_name(*self._conditions), np.uint64)
         table, conditions = None, None
         if self.source is not None:
             ids, real, conditions = self.source.read(0)

@@ -1,19 +1,20 @@
 """One run's own statistics, module by token, from its passes."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from layerdiff_core.records import UNMAPPED, Call, Layout, Pass, TokenFlag
+from layerdiff_analysis.read.sites import entries_and_exits
+from layerdiff_analysis.tile import COLUMN, CellState
+from layerdiff_core.records import UNMAPPED, Layout, Pass, TokenFlag
 from layerdiff_core.rows import Rows
-from layerdiff_server.analysis.tile import COLUMN, CellState
 from layerdiff_server.dashboard.grid.binning import reduce_bins
 from layerdiff_server.dashboard.grid.measures import Array
 from layerdiff_server.dashboard.grid.sheet import STATE, Indices, Part
 
 PLANES = ("magnitude", "rms", "nonfinite", "zeros")
+RequestNamer = Callable[[Pass], Sequence[str]]  # gives the request of each sequence of a pass
 
 
 @dataclass
@@ -36,8 +37,8 @@ def main_outputs(layout: Layout) -> Outputs:
     modules: dict[str, int] = {}
     call_modules, call_starts = [], []
     segments: list[tuple[int, int, int, bool]] = []
-    for call in _in_order_of_completion(layout):
-        if not call.outputs:
+    for number, is_exit in entries_and_exits(layout):
+        if not (is_exit and (call := layout.calls[number]).outputs):
             continue
         name = f"{call.module} (backward)" if call.kind == "backward" else call.module
         tensor = call.outputs[0][1]
@@ -66,7 +67,9 @@ def main_outputs(layout: Layout) -> Outputs:
     )
 
 
-def pass_parts(passes: list[Pass], rank: int) -> Iterator[tuple[Part, list[Outputs]]]:
+def pass_parts(
+    passes: list[Pass], rank: int, name_requests: RequestNamer
+) -> Iterator[tuple[Part, list[Outputs]]]:
     """One part for each stretch of passes with the same modules."""
     outputs = {layout: main_outputs(layout) for layout in {item.layout for item in passes}}
     stretches: list[list[Pass]] = []
@@ -79,17 +82,20 @@ def pass_parts(passes: list[Pass], rank: int) -> Iterator[tuple[Part, list[Outpu
         previous = modules
     for stretch in stretches:
         used = [outputs[layout] for layout in dict.fromkeys(item.layout for item in stretch)]
-        yield _joined(stretch, outputs, rank), used
+        yield _joined(stretch, outputs, rank, name_requests), used
 
 
-def _joined(passes: list[Pass], outputs: dict[Layout, Outputs], rank: int) -> Part:
+def _joined(
+    passes: list[Pass], outputs: dict[Layout, Outputs], rank: int, name_requests: RequestNamer
+) -> Part:
     requests: dict[str, int] = {}
     columns, planes = [], []
     for index, item in enumerate(passes):
         flags = item.tokens["flags"]
         stored = (item.axes >= 0).any(axis=0)
         kept = np.flatnonzero(stored & (flags & TokenFlag.PADDING == 0))
-        columns.append(_columns(item, kept, rank, index, requests))
+        numbers = [requests.setdefault(name, len(requests)) for name in name_requests(item) or [""]]
+        columns.append(_columns(item, kept, rank, index, numbers))
         planes.append(_measure(item, outputs[item.layout], kept))
     joined = {name: np.hstack([plane[name] for plane in planes]) for name in (STATE, *PLANES)}
     modules = list(outputs[passes[0].layout].classes)
@@ -97,7 +103,7 @@ def _joined(passes: list[Pass], outputs: dict[Layout, Outputs], rank: int) -> Pa
     return Part(modules, np.concatenate(columns), list(requests), contexts, joined.__getitem__)
 
 
-def _columns(item: Pass, kept: Indices, rank: int, context: int, requests: dict[str, int]) -> Rows:
+def _columns(item: Pass, kept: Indices, rank: int, context: int, requests: list[int]) -> Rows:
     tokens = item.tokens[kept]
     columns = np.zeros(len(tokens), COLUMN)
     for name in ("name", "id", "position"):
@@ -105,10 +111,8 @@ def _columns(item: Pass, kept: Indices, rank: int, context: int, requests: dict[
     columns["step"], columns["rank"], columns["context"] = item.step, rank, context
     columns["decode"] = tokens["flags"] & TokenFlag.DECODE != 0
     columns["kl"] = columns["js"] = columns["topk"] = np.nan
-    sequences, places = np.unique(tokens["sequence"], return_inverse=True)
-    names = [item.requests[s] if item.requests else f"sequence {s}" for s in sequences]
-    indices = [requests.setdefault(name, len(requests)) for name in names]
-    columns["request"] = np.array(indices, np.intp)[places]
+    columns["time"] = item.time or np.nan
+    columns["request"] = np.take(requests, tokens["sequence"], mode="clip")
     return columns
 
 
@@ -147,16 +151,3 @@ def _measure(item: Pass, outputs: Outputs, kept: Indices) -> dict[str, Array]:
     ).astype(np.uint8)
     # A module that is called several times shows its worst call.
     return {n: reduce_bins(v, outputs.call_modules, axis=0)[0] for n, v in by_call.items()}
-
-
-def _in_order_of_completion(layout: Layout) -> Iterator[Call]:
-    children = defaultdict(list)
-    for index, call in enumerate(layout.calls):
-        children[call.parent].append(index)
-
-    def finish(parent: int) -> Iterator[Call]:
-        for index in children[parent]:
-            yield from finish(index)
-            yield layout.calls[index]
-
-    return finish(-1)

@@ -1,6 +1,6 @@
 """The rows and columns of a heatmap, and the bin that each module and token falls in."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -10,7 +10,10 @@ from layerdiff_server.dashboard.grid.binning import LEFT_OUT, bin_edges, bins_of
 from layerdiff_server.dashboard.grid.folding import Line, fold_lines, split_block
 from layerdiff_server.dashboard.grid.query import GridQuery
 from layerdiff_server.dashboard.grid.sheet import Indices, Sheet
-from layerdiff_server.dashboard.grid.tokens import token_text
+from layerdiff_server.dashboard.grid.tokens import Texts, token_text
+
+_TIME_BINS = 120
+_MOST_MILLISECONDS = 10**12 - 2  # as many digits as a zoom window has
 
 
 @dataclass
@@ -54,7 +57,7 @@ def type_axis(sheet: Sheet, chosen: Indices, query: GridQuery) -> tuple[Axis, In
 
 
 def token_axis(
-    sheet: Sheet, chosen: Indices, query: GridQuery, texts: Mapping[int, str]
+    sheet: Sheet, chosen: Indices, query: GridQuery, texts: Texts
 ) -> tuple[Axis, Indices]:
     columns = sheet.columns[chosen]
     edges = bin_edges(len(chosen), query.x, query.width)
@@ -92,6 +95,22 @@ def step_axis(sheet: Sheet, chosen: Indices, query: GridQuery) -> tuple[Axis, In
     bins = np.full(len(sheet.columns), LEFT_OUT)
     bins[chosen] = bins_of(places, edges)
     return Axis("step", headings, edges.tolist(), len(steps)), bins
+
+
+def time_axis(sheet: Sheet, chosen: Indices, query: GridQuery) -> tuple[Axis, Indices]:
+    """Bins of equal length, so that a pause shows as a gap. The unit is the millisecond."""
+    chosen = chosen[np.isfinite(sheet.columns["time"][chosen])]
+    times = sheet.columns["time"][chosen]
+    start = float(times.min()) if len(times) else 0.0
+    places = np.minimum((times - start) * 1000, _MOST_MILLISECONDS).astype(np.intp)
+    count = int(places.max(initial=-1)) + 1
+    edges = bin_edges(count, query.x, min(query.width, _TIME_BINS))
+    bins = np.full(len(sheet.columns), LEFT_OUT)
+    bins[chosen] = bins_of(places, edges)
+    sizes = np.bincount(bins[bins != LEFT_OUT], minlength=len(edges)).tolist()
+    labels = [str(round(1000 * start) + edge) for edge in edges.tolist()]  # the page formats them
+    headings = [Heading(a, b, size=n) for (a, b), n in zip(pairwise(labels), sizes, strict=False)]
+    return Axis("time", headings, edges.tolist(), count), bins
 
 
 def _grouped(sheet: Sheet, chosen: Indices, part: int) -> list[Line]:

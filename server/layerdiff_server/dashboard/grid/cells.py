@@ -6,8 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from layerdiff_core.report import Precision
-from layerdiff_server.analysis.tile import CellState
+from layerdiff_analysis.tile import CellState
+from layerdiff_core.models.report import Precision
 from layerdiff_server.dashboard.grid.binning import LEFT_OUT
 from layerdiff_server.dashboard.grid.heatmap import Subject, plan_heatmap
 from layerdiff_server.dashboard.grid.measures import Array, Measure
@@ -50,6 +50,8 @@ def worst_cell(
         cells = np.ix_(rows, columns)
         states = measure.states(part)[cells]
         severity = np.nan_to_num(measure.severity(part)[cells], nan=-1)
+        # Among undefined values, point at NaN that was passed on before a clean cell.
+        severity[(severity == -1) & (part.plane(STATE)[cells] == CellState.NONFINITE)] = -0.5
         severity[states < states.max()] = -2
         row, column = np.unravel_index(severity.argmax(), severity.shape)
         rank = int(states[row, column]), float(severity[row, column])
@@ -58,6 +60,8 @@ def worst_cell(
     if best is None or best[0][0] == CellState.NOT_COMPARED:
         return None
     (state, _), part, at_row, at_column, start = best
+    if part.plane(STATE)[at_row, at_column] == CellState.NONFINITE:
+        state = CellState.NONFINITE
     return Cell(
         module=part.modules[at_row],
         token=describe_token(sheet, start + at_column, subject.texts),

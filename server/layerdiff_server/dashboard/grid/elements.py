@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from layerdiff_server.analysis.tile import CellState
+from layerdiff_analysis.tile import CellState
 from layerdiff_server.dashboard.grid.axes import Axis, Heading
 from layerdiff_server.dashboard.grid.binning import bin_edges
 from layerdiff_server.dashboard.grid.heatmap import Heatmap, paint
@@ -15,6 +15,7 @@ from layerdiff_server.dashboard.grid.query import GridQuery
 
 WORST = 12
 HISTOGRAM_BINS = 48
+_FIRST_NONFINITE = 4
 _ABSOLUTE = Measure("Absolute error", lambda part: part.plane("error"))
 
 
@@ -107,10 +108,14 @@ def _axis(title: str, labels: list[str], edges: list[int]) -> Axis:
 
 
 def _largest(error: Array) -> list[int]:
-    count = min(WORST, len(error))
-    largest = np.sort(np.argpartition(error, -count)[-count:])
-    largest = largest[np.argsort(-error[largest], kind="stable")]
-    return [int(index) for index in largest if error[index] > 0]
+    """NaN and Inf cannot be ranked. The first few lead, then the largest finite errors."""
+    broken = np.flatnonzero(np.isinf(error))
+    finite, count = np.where(np.isinf(error), 0, error), min(WORST, len(error))
+    largest = np.sort(np.argpartition(finite, -count)[-count:])
+    largest = largest[np.argsort(-finite[largest], kind="stable")]
+    largest = largest[finite[largest] > 0]
+    leading = broken[: max(_FIRST_NONFINITE, WORST - len(largest))]
+    return [int(index) for index in (*leading, *largest)][:WORST]
 
 
 def _histogram(error: Array) -> Histogram:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from layerdiff_core.api import Gradient
-from layerdiff_server.analysis.tile import COLUMN, CellState
+from layerdiff_analysis.tile import COLUMN, CellState
+from layerdiff_core.models.api import Gradient
 from layerdiff_server.dashboard.grid.measures import Array
 from layerdiff_server.dashboard.grid.sheet import STATE, Part, Sheet
 
@@ -15,6 +15,7 @@ def gradient_sheet(gradients: Sequence[Gradient], *, differences: bool) -> Sheet
     parameters = {name: i for i, name in enumerate(dict.fromkeys(g.parameter for g in gradients))}
     moments = {key: i for i, key in enumerate(sorted({(g.step, g.rank) for g in gradients}))}
     columns = np.zeros(len(moments), COLUMN)
+    columns["time"] = np.nan
     columns["id"], columns["position"], columns["kl"] = -1, -1, np.nan
     columns["step"], columns["rank"] = np.array(list(moments), np.int64).reshape(-1, 2).T
     cells = (

@@ -2,11 +2,11 @@
 
 import base64
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from layerdiff_server.analysis.tile import CellState
+from layerdiff_analysis.tile import CellState
 from layerdiff_server.dashboard.grid import axes
 from layerdiff_server.dashboard.grid.axes import Axis
 from layerdiff_server.dashboard.grid.binning import LEFT_OUT, Reader, bin_sheet
@@ -15,6 +15,7 @@ from layerdiff_server.dashboard.grid.query import GridQuery
 from layerdiff_server.dashboard.grid.selection import select_columns, select_modules
 from layerdiff_server.dashboard.grid.shading import Tick, shade
 from layerdiff_server.dashboard.grid.sheet import Indices, Sheet
+from layerdiff_server.dashboard.grid.tokens import Texts
 from layerdiff_server.dashboard.recent import Recent
 
 
@@ -24,10 +25,14 @@ class Subject:
 
     sheet: Sheet
     classes: Mapping[str, str] = field(default_factory=dict)
-    texts: Mapping[int, str] = field(default_factory=dict)
+    texts: Texts = field(default_factory=dict)
     marked: Sequence[str] = ()  # the culprits
     marked_token: int | None = None  # narrows their marks from a row to one cell
+    shows_kl: bool = True
     binned: Recent[Array] = field(default_factory=lambda: Recent(8))  # for switching metrics
+
+    def without_prompts(self) -> "Subject":
+        return replace(self, texts=None)
 
 
 @dataclass
@@ -86,6 +91,8 @@ def plan_heatmap(subject: Subject, query: GridQuery) -> Plan:
     rows, module_rows = axes.module_axis(sheet, modules, query, subject.marked)
     if query.view == "steps":
         columns, token_columns = axes.step_axis(sheet, tokens, query)
+    elif query.view == "time":
+        columns, token_columns = axes.time_axis(sheet, tokens, query)
     else:
         columns, token_columns = axes.token_axis(sheet, tokens, query, subject.texts)
     return Plan(rows, columns, module_rows, token_columns)
@@ -112,7 +119,7 @@ def build_heatmap(subject: Subject, query: GridQuery, measure: Measure) -> Heatm
     states = binned(measure.states, np.uint8(CellState.NOT_COMPARED))
     heatmap = paint(plan.rows, plan.columns, severity, states, measure)
     heatmap.marks = _marks(subject, plan)
-    if plan.module_columns is None:
+    if plan.module_columns is None and subject.shows_kl:
         heatmap.kl = _output_kl(sheet, plan)
     return heatmap
 

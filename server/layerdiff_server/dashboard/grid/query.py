@@ -10,7 +10,7 @@ Window = Annotated[str, Field(pattern=r"^([0-9]{1,12}-[0-9]{1,12})?$")]  # "star
 class GridQuery(BaseModel):
     metric: str = Field(default="", max_length=100)
     error: Literal["total", "added"] = "total"
-    view: Literal["tokens", "types", "steps"] = "tokens"
+    view: Literal["tokens", "types", "steps", "time"] = "tokens"
 
     fold: Literal["auto", "all", "none"] = "auto"
     flip: list[str] = []  # blocks folded the other way than `fold` says

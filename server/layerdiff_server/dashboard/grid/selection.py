@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from layerdiff_core.config.globs import RuleError
+from layerdiff_core.config.rules import Rules
 from layerdiff_core.records import ContextValue
-from layerdiff_core.rules import RuleError, Rules
 from layerdiff_server.dashboard.grid.query import GridQuery
 from layerdiff_server.dashboard.grid.sheet import Indices, Sheet
 
@@ -19,6 +20,7 @@ class Facets:
     phases: list[str]
     ranks: list[int]
     contexts: list[str]
+    has_times: bool
 
 
 def facets(sheet: Sheet) -> Facets:
@@ -28,6 +30,7 @@ def facets(sheet: Sheet) -> Facets:
         phases=["decode" if decode else "prefill" for decode in np.unique(sheet.columns["decode"])],
         ranks=np.unique(sheet.columns["rank"]).tolist(),
         contexts=list(pairs)[:CHOICES],
+        has_times=bool(np.isfinite(sheet.columns["time"]).any()),
     )
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from layerdiff_analysis.tile import COLUMN
 from layerdiff_core.records import ContextValue
 from layerdiff_core.rows import Rows
-from layerdiff_server.analysis.tile import COLUMN
 
 Indices = NDArray[np.intp]
 Context = dict[str, ContextValue]

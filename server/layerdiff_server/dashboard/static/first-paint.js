@@ -1,7 +1,7 @@
 // A classic script, so that the theme is set before anything is drawn.
 {
   const { root } = document.currentScript.dataset;
-  const address = new URL(location);
+  const address = new URL(location.href);
   if (root && address.pathname === root) {
     address.pathname += "/";
     location.replace(address);

@@ -2,26 +2,32 @@
 
 from fastapi import APIRouter, Response
 
-from layerdiff_server.dashboard.compared import Latest, Pair, open_comparison
+from layerdiff_analysis.tile import CellState
+from layerdiff_core.render.grades import replaced_grades
+from layerdiff_server.api.web.dependencies import Reader
+from layerdiff_server.dashboard.compared import Latest, View, open_comparison
 from layerdiff_server.dashboard.grid.cells import worst_cell
 from layerdiff_server.dashboard.grid.selection import facets
 from layerdiff_server.dashboard.views.answer import Bin, Grid, answer
-from layerdiff_server.store.listing import describe_run
-from layerdiff_server.web.dependencies import Reader
 
 router = APIRouter(prefix="/comparison")
 
 
 @router.get("")
-def comparison_state(ctx: Reader, pairing: Pair, stamp: str = "") -> Response:
+def comparison_state(ctx: Reader, viewed: View, stamp: str = "") -> Response:
     """Starts the comparison if need be. The report is left out while `stamp` still names it."""
-    job = ctx.comparer.request(pairing)
-    stored = ctx.comparer.stored(pairing)
-    states = [describe_run(ctx.store, run).state for run in (pairing.baseline, pairing.candidate)]
-    view = {"job": job, "live": "live" in states, "stamp": stored and stored.stamp}
-    if stored and stored.stamp != stamp and job.state != "failed":
-        compared = open_comparison(ctx.store, pairing, stored)
+    pairing, saved = viewed.pairing, viewed.saved
+    stored = ctx.comparer.stored(pairing) if pairing else None
+    # A saved report does not follow its run, so any heatmap that is there will do.
+    job = ctx.request(pairing) if pairing and not (saved and stored) else None
+    is_live = pairing and not saved and "live" in (pairing.baseline.state, pairing.candidate.state)
+    latest = stored.stamp if stored else saved and saved.id
+    view: dict[str, object] = {"job": job, "live": bool(is_live), "stamp": latest}
+    if latest and latest != stamp:
+        compared = open_comparison(ctx, viewed, stored)
         view |= {"report": compared.report, "facets": facets(compared.subject.sheet)}
+        view["grades"] = replaced_grades(compared.report)
+        view["has_heatmap"] = bool(compared.subject.sheet.modules)
     return answer(view)
 
 
@@ -34,4 +40,7 @@ def comparison_heatmap(compared: Latest, query: Grid) -> Response:
 def comparison_cell(compared: Latest, query: Bin) -> Response:
     total = compared.measures["total"]
     shown = {"rel_l2": total["rel_l2"], "added": compared.measures["added"]["rel_l2"], **total}
-    return answer(worst_cell(compared.subject, query, compared.measure(query), shown))
+    cell = worst_cell(compared.subject, query, compared.measure(query), shown)
+    if cell and cell.state == CellState.NONFINITE:
+        cell.readings = []  # they would describe only the finite values that are left
+    return answer(cell)

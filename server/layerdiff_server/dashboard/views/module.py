@@ -7,8 +7,9 @@ import numpy as np
 from fastapi import APIRouter, Depends, Query, Response
 from pydantic import Field
 
-from layerdiff_server.analysis.detail import Neighbour, WholePair, neighbours, whole_pair
-from layerdiff_server.analysis.tile import METRICS
+from layerdiff_analysis.detail import Neighbour, WholePair, neighbours, whole_pair
+from layerdiff_analysis.tile import METRICS
+from layerdiff_server.api.web.dependencies import PromptReader, Reader
 from layerdiff_server.dashboard.compared import Latest, Pair
 from layerdiff_server.dashboard.grid.axes import token_axis
 from layerdiff_server.dashboard.grid.cells import module_planes, worst_tokens
@@ -20,10 +21,10 @@ from layerdiff_server.dashboard.grid.tokens import describe_token, token_text
 from layerdiff_server.dashboard.recent import Recent
 from layerdiff_server.dashboard.views.answer import Grid, answer
 from layerdiff_server.errors import NotFoundError
-from layerdiff_server.web.dependencies import Reader
 
 router = APIRouter(prefix="/module")
 
+_RAW = [name for name in METRICS if name.startswith(("baseline_", "candidate_", "max_abs"))]
 _whole_pairs: Recent[WholePair | None] = Recent(2)
 _neighbours: Recent[tuple[list[Neighbour], list[Neighbour]]] = Recent(64)
 
@@ -51,6 +52,11 @@ def module_series(
     """The numbers of the worst token in each bin. The chosen token always stands for its own."""
     sheet, texts = compared.subject.sheet, compared.subject.texts
     planes = module_planes(sheet, module, METRICS)
+    if texts is None:
+        # A row of one value, such as a dumped token id, is given away by its statistics.
+        is_single = planes["baseline_min"] == planes["baseline_max"]
+        for name in _RAW:
+            planes[name][is_single & (planes["baseline_max"] != 0)] = np.nan
     axis, bins = token_axis(sheet, select_columns(sheet, query), query, texts)
     tokens = worst_tokens(planes[STATE], planes["rel_l2"], bins)
     if query.at is not None and query.at < len(bins) and bins[query.at] >= 0:
@@ -71,7 +77,7 @@ def module_neighbours(ctx: Reader, pairing: Pair, module: Module) -> Response:
 
 @router.get("/elements")
 def module_elements(
-    ctx: Reader, pairing: Pair, compared: Latest, module: Module, query: Grid
+    ctx: PromptReader, pairing: Pair, compared: Latest, module: Module, query: Grid
 ) -> Response:
     """Null unless both runs kept the module's whole output."""
     runs = pairing.baseline, pairing.candidate

@@ -1,20 +1,27 @@
 """The activations of one run alone."""
 
+from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
 from fastapi import APIRouter, Depends, Response
 
+from layerdiff_server.api.web.dependencies import Reader, SteadyWindow
+from layerdiff_server.dashboard.compared import token_texts
 from layerdiff_server.dashboard.grid.cells import worst_cell
 from layerdiff_server.dashboard.grid.heatmap import Subject, build_heatmap
-from layerdiff_server.dashboard.grid.measures import RUN, choose_measure
+from layerdiff_server.dashboard.grid.measures import (
+    RUN,
+    RUN_WITHOUT_PROMPTS,
+    Measure,
+    choose_measure,
+)
 from layerdiff_server.dashboard.grid.query import GridQuery
 from layerdiff_server.dashboard.grid.selection import facets, select_columns
 from layerdiff_server.dashboard.grid.tokens import describe_token
 from layerdiff_server.dashboard.recent import Recent
 from layerdiff_server.dashboard.scan import RunScan
 from layerdiff_server.dashboard.views.answer import Bin, Grid, answer
-from layerdiff_server.web.dependencies import Reader
 
 router = APIRouter(prefix="/run")
 
@@ -22,24 +29,40 @@ _SLICE_SECONDS = 1.0  # of reading for each request; the page asks again and sho
 _scans: Recent[RunScan] = Recent(4)
 
 
-def _advanced(ctx: Reader, run: str) -> tuple[RunScan, float]:
+@dataclass
+class Scanned:
+    """What has been read of a run so far, with only what the caller may see."""
+
+    scan: RunScan
+    progress: float
+    subject: Subject
+    measures: dict[str, Measure]
+
+
+def _scanned(ctx: Reader, run: str, window: SteadyWindow) -> Scanned:
     record = ctx.run(run)
-    scan = _scans.get((record.id, record.pk), RunScan)
-    if scan.frames >= record.frames:
-        return scan, 1.0
-    return scan, scan.advance(ctx.source(record), _SLICE_SECONDS)
+    scan = _scans.get((record.id, record.pk, window), RunScan)
+    progress = 1.0
+    if scan.revision < record.frames:
+        # The frames that name the tokens may lie before the window.
+        scan.texts.update(token_texts(ctx.store, record) if window and not scan.frames else {})
+        progress = scan.advance(ctx.source(record, window), _SLICE_SECONDS)
+        if progress >= 1:
+            scan.revision = record.frames
+    if ctx.sees_prompts:
+        return Scanned(scan, progress, scan.subject, RUN)
+    return Scanned(scan, progress, scan.subject.without_prompts(), RUN_WITHOUT_PROMPTS)
 
 
-Scan = Annotated[tuple[RunScan, float], Depends(_advanced)]
+Scan = Annotated[Scanned, Depends(_scanned)]
 
 
 @router.get("")
-def run_state(advanced: Scan) -> Response:
-    scan, progress = advanced
-    subject = scan.subject
+def run_state(scanned: Scan) -> Response:
+    scan, subject = scanned.scan, scanned.subject
     return answer(
         {
-            "progress": progress,
+            "progress": scanned.progress,
             "frames": scan.frames,
             "modules": len(subject.sheet.modules),
             "unmapped": scan.unmapped,
@@ -50,13 +73,15 @@ def run_state(advanced: Scan) -> Response:
 
 
 @router.get("/heatmap")
-def run_heatmap(advanced: Scan, query: Grid) -> Response:
-    return answer(build_heatmap(advanced[0].subject, query, choose_measure(RUN, query.metric)))
+def run_heatmap(scanned: Scan, query: Grid) -> Response:
+    measure = choose_measure(scanned.measures, query.metric)
+    return answer(build_heatmap(scanned.subject, query, measure))
 
 
 @router.get("/cell")
-def run_cell(advanced: Scan, query: Bin) -> Response:
-    return answer(worst_cell(advanced[0].subject, query, choose_measure(RUN, query.metric), RUN))
+def run_cell(scanned: Scan, query: Bin) -> Response:
+    measure = choose_measure(scanned.measures, query.metric)
+    return answer(worst_cell(scanned.subject, query, measure, scanned.measures))
 
 
 def _first_nonfinite(subject: Subject) -> dict[str, object] | None:

@@ -8,8 +8,10 @@ from typing import Annotated
 import numpy as np
 from fastapi import APIRouter, Depends, Query, Response
 
-from layerdiff_core.api import Gradient
 from layerdiff_core.events import CustomMetric
+from layerdiff_core.models.api import Gradient
+from layerdiff_server.api.run_results.gradients import gradients
+from layerdiff_server.api.web.dependencies import Reader
 from layerdiff_server.dashboard.grid.binning import bin_edges
 from layerdiff_server.dashboard.grid.cells import worst_cell
 from layerdiff_server.dashboard.grid.gradients import gradient_sheet
@@ -21,11 +23,9 @@ from layerdiff_server.dashboard.grid.measures import (
 )
 from layerdiff_server.dashboard.recent import Recent
 from layerdiff_server.dashboard.views.answer import Bin, Grid, answer
-from layerdiff_server.results.gradients import gradients
-from layerdiff_server.store.frames import events
-from layerdiff_server.store.runs import RunRecord
+from layerdiff_server.store.runs.frames import events
+from layerdiff_server.store.runs.runs import RunRecord
 from layerdiff_server.store.store import Store
-from layerdiff_server.web.dependencies import Reader
 
 router = APIRouter()
 

@@ -4,7 +4,6 @@ import torch
 from torch.nn import Module
 
 from layerdiff.capture.model import models
-from layerdiff.capture.state.switches import switches
 
 _kept_out = False
 
@@ -17,11 +16,8 @@ def keep_out() -> None:
 
 def may_record(module: Module | None) -> bool:
     """Whether a graph that is traced now should be able to record this module, or a dump, later."""
-    if module is None:
-        return not _kept_out and (switches.attached or switches.follows_every_model())
-    model = models.known_owner(module)
-    attached = model is not None and models.attachments.get(model.root) is not None
-    return not _kept_out and (attached or switches.follows_every_model())
+    followed = models.any_followed() if module is None else models.is_followed(module)
+    return followed and not _kept_out
 
 
 def can_record(probing: bool = False) -> bool:

@@ -15,7 +15,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from layerdiff.capture.hooks.compiled import markers
-from layerdiff_core import settings
+from layerdiff_core.config import settings
 
 _aten = torch.ops.aten
 _VIEWS = {

@@ -22,7 +22,7 @@ from layerdiff.capture.model import models
 from layerdiff.capture.model.anatomy import is_linear
 from layerdiff.capture.state.threads import thread
 from layerdiff.capture.stream.unseen import report_unseen
-from layerdiff_core import settings
+from layerdiff_core.config import settings
 from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.notices import warn_once
 

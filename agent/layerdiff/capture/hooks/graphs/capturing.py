@@ -9,8 +9,8 @@ from layerdiff.capture.state.threads import thread
 from layerdiff.capture.stream.unseen import report_unseen
 from layerdiff.capture.trace.graph_tape import GraphTape, Probed, ProbedGraph
 from layerdiff.capture.trace.tape import Tape
-from layerdiff.kernels.probes import Probes
-from layerdiff.kernels.stage import Stage
+from layerdiff.kernels.graphs.probes import Probes
+from layerdiff.kernels.graphs.stage import Stage
 
 WITHOUT_GRAPHS = "Turn the program's CUDA graphs off to record them."
 
@@ -23,7 +23,7 @@ class Capture:
 
 
 def prepare(stage: Stage, probes: Probes) -> Capture | None:
-    """Before the capture begins. None inside a pass of a model that is not followed."""
+    """Call it before the capture begins. Return None inside a pass of an unfollowed model."""
     outer = thread.tape
     if outer is not None and (thread.paused or passes.latest.model is None):
         return None
@@ -35,7 +35,7 @@ def prepare(stage: Stage, probes: Probes) -> Capture | None:
 
 def begin(capture: Capture) -> None:
     tape = thread.capture = capture.tape
-    tape.graph = capture.graph
+    tape.graph, capture.graph.inputs = capture.graph, tape.inputs
     if capture.outer is not None and (model := passes.latest.model) is not None:
         tape.begin_part(model, None)
         thread.tape = tape
@@ -49,8 +49,10 @@ def end(capture: Capture) -> None:
 
 
 def finish(capture: Capture, prove: Callable[[ProbedGraph], None]) -> ProbedGraph | None:
-    """After the capture has ended. None if the graph holds nothing of a model."""
+    """Call it after the capture has ended. Return None if the graph holds nothing of a model."""
     graph = capture.graph
+    if thread.tape is not capture.tape:  # else the call goes on in another graph
+        capture.tape.inputs.hold()
     graph.parts = [part for part in graph.parts if part.log or part.call or part.ends_pass]
     if capture.tape.lost or capture.tape.interrupted or graph.is_full:
         report_unseen(
@@ -58,8 +60,7 @@ def finish(capture: Capture, prove: Callable[[ProbedGraph], None]) -> ProbedGrap
         )
     if not graph.parts or capture.tape.interrupted:
         return None
-    graph.hold_inputs()
     probed = (entry for part in graph.parts for entry in part.log if type(entry) is Probed)
-    graph.stage.reserve(graph.nbytes, {entry.region.dtype for entry in probed})
+    graph.stage.reserve(graph.nbytes, {entry.region.dtype for entry in probed if not entry.scale})
     prove(graph)
     return graph

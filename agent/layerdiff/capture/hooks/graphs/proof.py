@@ -1,5 +1,8 @@
-"""Probes earn their use on each device: replays with and without them must give the same bits,
-and what they stage must have the summaries that torch operators give."""
+"""The self-test that probes must pass on each device.
+
+Replays with and without them must give the same bits, and the staged rows must have the summaries
+that torch operators give.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,15 +12,17 @@ import torch
 from torch import Tensor
 
 from layerdiff.capture.hooks.graphs.replaying import switch
-from layerdiff.capture.model.adapter import Grid
+from layerdiff.capture.model.grid import Grid
 from layerdiff.capture.model.module_info import named_info
 from layerdiff.capture.trace.graph_tape import Part, Probed, ProbedGraph
-from layerdiff.capture.trace.staging import Replay, StagingPlan
-from layerdiff.capture.trace.views import TOKENS, Subset, TensorViews, subset_view
+from layerdiff.capture.trace.shapes import TOKENS, Subset
+from layerdiff.capture.trace.staging import StagingPlan
+from layerdiff.capture.trace.views import TensorViews, subset_view
 from layerdiff.kernels import torch_ops
-from layerdiff.kernels.copies import Region
+from layerdiff.kernels.gpu.triton_trial import agree, sample_rows
+from layerdiff.kernels.graphs.copies import Region
+from layerdiff.kernels.graphs.stage import StagedSummaries
 from layerdiff.kernels.tensors import isolated
-from layerdiff.kernels.triton_trial import agree, sample_rows
 from layerdiff_core.rows import ROW
 
 Capturing = Callable[[Callable[[], None]], Any]  # captures a function, and returns the graph
@@ -30,7 +35,7 @@ class ProofError(RuntimeError):
 
 @isolated
 def prove_on_sample(graph: ProbedGraph, capture: Capturing, replay: Replaying) -> None:
-    """With a graph of our own, which overwrites a tensor after it was probed."""
+    """Test with a small graph of our own, which overwrites a tensor after it was probed."""
     source = sample_rows(graph.stage.device, torch.bfloat16)
     work, log = torch.empty_like(source), []
 
@@ -56,7 +61,7 @@ def prove_on_sample(graph: ProbedGraph, capture: Capturing, replay: Replaying) -
 
 @isolated
 def prove_on_warm_up(graph: ProbedGraph, part: Part, handle: Any, replay: Replaying) -> None:
-    """With an engine's own graph, on the input that it has just warmed up with."""
+    """Test with an engine's own graph, on the input that it has just warmed up with."""
     assert part.output is not None
     with torch.random.fork_rng([graph.stage.device] if part.output.is_cuda else []):
         _compare_replays(graph, handle, replay, part.log, part.output)
@@ -78,23 +83,24 @@ def _compare_replays(
     if not torch.equal(bits(True), plain) and torch.equal(again, plain):
         raise ProofError("a replay with probes gave other bits than one without")
     stage, staging = graph.stage, planned.staging
-    found, staged = stage.summarize(staging).collect()[0], []
-    spans = [(dtype, span) for dtype, own in staging.spans.items() for span in own.tolist()]
-    spans += [(each.dtype, each.span) for each in staging.on_host if not each.is_logits]
-    for dtype, (start, _, width, _, first) in spans:
-        staged.append(stage.rows_at(staging, start, (1, width), dtype))
+    stage.summarize()
+    found, staged = planned.collect()[0], []
+    spans: list[Any] = []
+    spans += [(dtype, span, None) for dtype, own in staging.spans.items() for span in own.tolist()]
+    spans += [(n.dtype, n.span, n.scales) for n in staging.on_host if not n.is_logits]
+    for dtype, (start, _, width, _, first), scales in spans:
+        staged.append(stage.rows_at(planned, start, (1, width), dtype, scales))
         expected = torch_ops.summarize(staged[-1]).cpu().numpy().view(ROW)[:, 0]
         if not agree(found[first : first + 1], expected):
             raise ProofError("their summaries differ from those of torch operators")
     return staged
 
 
-def _stage_last_row(graph: ProbedGraph, log: list[Any], rows: int) -> Replay:
+def _stage_last_row(graph: ProbedGraph, log: list[Any], rows: int) -> StagedSummaries:
     plan = StagingPlan(graph, log, TensorViews(Grid(1, rows)), graph.rules)
     narrowed = tuple(
         subset_view(view, Subset(TOKENS if view.split.rows == rows else None, 1), 1)
         for view in plan.views
     )
     planned = plan.replay(narrowed)
-    graph.stage.load([planned.staging], [np.full(len(planned.subsets), rows - 1)])
-    return planned
+    return graph.stage.load([planned.staging], [np.full(len(planned.subsets), rows - 1)])[0]

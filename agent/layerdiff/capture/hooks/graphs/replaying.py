@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from layerdiff.capture.hooks import nan_watch, passes
 from layerdiff.capture.hooks.graphs.capturing import WITHOUT_GRAPHS
 from layerdiff.capture.hooks.passes import OpenPass
 from layerdiff.capture.hooks.recording import Recording, choose_rows
+from layerdiff.capture.model.models import is_followed
 from layerdiff.capture.state import control
 from layerdiff.capture.state.threads import thread
 from layerdiff.capture.stream import writer
@@ -18,11 +20,11 @@ from layerdiff.capture.trace.graph_tape import Part, ProbedGraph
 from layerdiff.capture.trace.row_choice import RowChoice
 from layerdiff.capture.trace.staging import Replay, StagingPlan
 from layerdiff.capture.trace.tape import Chunk
-from layerdiff.kernels.stage import Stage
+from layerdiff.kernels.graphs.stage import Stage, StagedSummaries
 from layerdiff_core.interrupts import ignoring
 
 _CACHED_PLANS = 8
-_users: dict[Stage, int] = {}  # the thread that is using each; `setdefault` needs no lock
+_users: dict[Stage, int] = {}  # the thread whose rows are on each; `setdefault` needs no lock
 
 
 @dataclass(slots=True)
@@ -33,6 +35,7 @@ class Running:
     opened: OpenPass | None  # its pass, if a replay began that
     recording: Recording | None
     replay: Replay | None = None
+    staged: StagedSummaries | None = None
 
 
 class _Open(threading.local):
@@ -54,23 +57,27 @@ def before(graph: ProbedGraph, handle: Any) -> list[Running]:
     elif recorded and _users.setdefault(stage, threading.get_ident()) != threading.get_ident():
         writer.count_loss("two threads replayed CUDA graphs at once", passes=len(recorded))
         recorded = []
-    stagings, picks = [], []
+    planned, stagings, picks = [], [], []
     for each in recorded:
-        if rows := _plan(graph, each, len(stage.memory) // len(recorded)):
+        if rows := _plan(graph, each, len(recorded)):
             assert each.replay is not None
+            planned.append(each)
             stagings.append(each.replay.staging)
             picks.append(np.concatenate(rows))
     if stagings:
-        stage.load(stagings, picks)
+        for each, staged in zip(planned, stage.load(stagings, picks), strict=True):
+            each.staged = staged
+    else:  # probes that cannot be switched off would overwrite rows that wait
+        _summarize(stage)
     switch(graph, handle, bool(stagings))
     return running
 
 
 def after(graph: ProbedGraph, running: list[Running]) -> None:
-    stage = graph.stage
     for each in running:
-        if each.replay is not None and each.recording is not None:
-            _record(stage, each.replay, each.recording)
+        if each.replay is not None and each.staged is not None and each.recording is not None:
+            _record(graph.stage, each.replay, each.staged, each.recording)
+    for each in running:
         if each.opened is None:
             continue
         if not each.part.ends_pass:
@@ -85,7 +92,15 @@ def after(graph: ProbedGraph, running: list[Running]) -> None:
                 nan_watch.watch(origin, *each.part.peaks)
         else:
             passes.end(each.opened, None)
-    release(stage)
+
+
+def _summarize(stage: Stage) -> None:
+    """Start the summaries of this thread's rows, and let other threads use the stage."""
+    if _users.get(stage) == threading.get_ident():
+        try:
+            stage.summarize()
+        finally:
+            release(stage)
 
 
 def release(stage: Stage) -> None:
@@ -103,7 +118,7 @@ def abandon() -> None:
 
 
 def switch(graph: ProbedGraph, handle: Any, on: bool) -> None:
-    """Probes that cannot be turned off still run, and copy nothing that matters."""
+    """Turn the probes on or off. Where that cannot be done they run, and their copies go unread."""
     if graph.can_switch:
         with ignoring(RuntimeError):  # a graph that the host keeps may not be instantiated yet
             executable = graph.probes.executable(handle)
@@ -120,9 +135,8 @@ def _start(part: Part) -> Running:
     if part.call is not None:
         abandon()
     if part.call is not None and thread.tape is None:
-        followed = (
-            part.model.is_alive and not part.model.muted and passes.is_followed(part.model.root)
-        )
+        followed = part.model.is_alive and not part.model.muted and is_followed(part.model.root)
+        thread.run = part.model.run
         opened = passes.open_pass(part.model, part.call.feed() if followed else None, None)
         passes.latest.model = part.model
         return Running(part, opened, opened.recording)
@@ -140,8 +154,8 @@ def _start(part: Part) -> Running:
     return Running(part, _open.opened if part.ends_pass else None, recording)
 
 
-def _plan(graph: ProbedGraph, running: Running, nbytes: int) -> list[Any]:
-    """Sets `running.replay`, and returns the numbers of its rows. Nothing if it has none."""
+def _plan(graph: ProbedGraph, running: Running, parts: int) -> list[Any]:
+    """Set `running.replay` and return the numbers of its rows, or [] if no row fits."""
     part, recording, rules = running.part, running.recording, control.current()
     assert recording is not None and recording.pending.feed is not None
     feed = recording.pending.feed
@@ -152,7 +166,7 @@ def _plan(graph: ProbedGraph, running: Running, nbytes: int) -> list[Any]:
         part.plans[key] = StagingPlan(graph, part.log, recording.tape.views, rules)
         _report_limits(graph, part.plans[key], rules)
     plan: StagingPlan = part.plans[key]
-    if (capacity := plan.capacity(nbytes)) < 1:
+    if (capacity := plan.capacity(parts)) < 1:
         report_unseen(
             "One token's rows in a CUDA graph do not fit the stage.",
             "Record fewer modules with LAYERDIFF_INCLUDE.",
@@ -190,10 +204,9 @@ def _report_limits(graph: ProbedGraph, plan: StagingPlan, rules: control.Choice)
         )
 
 
-def _record(stage: Stage, replay: Replay, recording: Recording) -> None:
-    tape, staging = recording.tape, replay.staging
-    tape.seal()
-    for place, start, view, reason in replay.kept:
-        rows = stage.rows_at(staging, start, (view.split.rows, view.width), view.dtype)
+def _record(stage: Stage, replay: Replay, staged: StagedSummaries, recording: Recording) -> None:
+    tape = recording.tape
+    for place, start, view, reason, scales in replay.kept:
+        rows = stage.rows_at(staged, start, (view.split.rows, view.width), view.dtype, scales)
         tape.keeper.keep(tape.length + place, rows, view, reason)
-    tape.splice(Chunk(replay.log, stage.summarize(staging)))
+    tape.splice(Chunk(replay.log, staged), partial(_summarize, stage))

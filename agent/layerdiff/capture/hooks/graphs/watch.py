@@ -8,15 +8,15 @@ import torch
 
 from layerdiff.capture.hooks.graphs import capturing, proof, replaying
 from layerdiff.capture.hooks.graphs.capturing import WITHOUT_GRAPHS, Capture
-from layerdiff.capture.model import parallel
-from layerdiff.capture.state.switches import switches
+from layerdiff.capture.model import models
+from layerdiff.capture.state.launch import rank_and_world_size
 from layerdiff.capture.state.threads import thread
 from layerdiff.capture.state.weak import ByIdentity
 from layerdiff.capture.stream import writer
 from layerdiff.capture.stream.unseen import report_unseen
 from layerdiff.capture.trace.graph_tape import ProbedGraph
-from layerdiff.kernels.probes import Probes
-from layerdiff.kernels.stage import STAGE_BYTES, Stage
+from layerdiff.kernels.graphs.probes import Probes
+from layerdiff.kernels.graphs.stage import STAGE_BYTES, Stage
 from layerdiff_core.interrupts import ignoring, pass_on_interrupt
 from layerdiff_core.notices import warn_once
 
@@ -53,7 +53,7 @@ class GraphWatch:
         return 0
 
     def stage(self) -> Stage:
-        """The current device's. Call it on a stream that can be captured."""
+        """The current device's stage. Call it on a stream that can be captured."""
         device = self._probes.device()
         if device not in self._stages:
             stage = self._stages[device] = Stage(device)
@@ -64,10 +64,10 @@ class GraphWatch:
         return self._stages[device]
 
     def _created(self, graph: Any, /, *args: Any, **kwargs: Any) -> None:
-        """Probes are switched through the nodes of the graph, which torch destroys by default."""
+        """Make torch keep the graph's nodes, since probes are switched through them."""
         if (
             self._can_keep
-            and _is_following()
+            and models.any_followed()
             and len(args) + len(kwargs) <= 1
             and set(kwargs) <= {"keep_graph"}
         ):
@@ -79,9 +79,11 @@ class GraphWatch:
     def _beginning(self, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
         capture = None
         self._graphs.pop(graph)
-        if _is_following() and thread.capture is None:
+        if models.any_followed() and thread.capture is None:
             with _contained("A CUDA graph gets no probes"):
                 capture = capturing.prepare(self.stage(), self._probes)
+            if not thread.paused:  # a graph that is skipped now is not reported as older later
+                self._graphs.set(graph, False)
         result = self._capture_begin(graph, *args, **kwargs)
         if capture is not None:
             self._captures.set(graph, capture)
@@ -95,7 +97,7 @@ class GraphWatch:
             capturing.end(capture)
         result = self._capture_end(graph)
         if self._kept.get(graph) is False:
-            graph.instantiate()
+            _instantiate(graph)
         if capture is not None:
             capture.graph.can_switch = self._kept.get(graph) is not None
             with _contained("A CUDA graph's probes are not used"):
@@ -105,14 +107,14 @@ class GraphWatch:
 
     def _replaying(self, graph: Any) -> Any:
         probed = self._graphs.get(graph)
-        if probed is None and _is_following() and not thread.paused:
+        if probed is None and models.any_followed() and not thread.paused:
             report_unseen(
                 "Layers in CUDA graphs that are older than the recording are not recorded.",
                 "Attach before they are captured.",
             )
         if not isinstance(probed, ProbedGraph) or thread.capture is not None:
             return self._replay(graph)
-        outer, done = thread.tape, ""
+        outer, run, done = thread.tape, thread.run, ""
         try:
             running = replaying.before(probed, graph)
             done = "preparing"
@@ -121,7 +123,7 @@ class GraphWatch:
             replaying.after(probed, running)
         except BaseException as error:
             replaying.release(probed.stage)
-            thread.tape, thread.busy = outer, False
+            thread.tape, thread.busy, thread.run = outer, False, run
             if outer:
                 outer.interrupt()
             if done == "preparing":  # the host's own call failed
@@ -136,7 +138,7 @@ class GraphWatch:
     def _rehearse(self, handle: Any, graph: ProbedGraph) -> None:
         for part in graph.parts:
             # On several ranks the graph holds collectives, and one rank must not run those alone.
-            alone = parallel.rank_and_world_size()[1] == 1 and len(graph.parts) == 1
+            alone = rank_and_world_size()[1] == 1 and len(graph.parts) == 1
             if (
                 part.output is not None
                 and alone
@@ -159,7 +161,7 @@ class GraphWatch:
         finally:
             self._capture_end(graph)
         if self._can_keep:
-            graph.instantiate()
+            _instantiate(graph)
         return graph
 
     def _try(self, stage: Stage, prove: Callable[[], None]) -> None:
@@ -171,8 +173,10 @@ class GraphWatch:
             stage.failure = f"the probes failed their trial ({str(error)[-200:].strip()})"
 
 
-def _is_following() -> bool:
-    return switches.attached or switches.follows_every_model()
+def _instantiate(graph: Any) -> None:
+    """Instantiate the graph, unless `capture_end` has done so, as it does from torch 2.14."""
+    if not getattr(graph, "_has_graph_exec", False):
+        graph.instantiate()
 
 
 class _contained:

@@ -1,8 +1,9 @@
 // The Plotly figure of a heatmap, with the output's KL beneath it.
-import { shorten, token } from "../lib/format.js";
-import { axis, plain } from "../lib/plot.js";
-import { color, colors } from "../lib/theme.js";
-import { hasHoles, LEVELS, STATE } from "./cells.js";
+
+import { hasHoles, LEVELS, STATE } from "heatmap/cells.js";
+import { shorten, token } from "lib/format.js";
+import { axis, plain } from "lib/plot.js";
+import { color, colors } from "lib/theme.js";
 
 export const LABEL_HEIGHT = 13;
 const LABELLED_ROWS = 120; // up to here the page scrolls; beyond, the rows shrink to fit
@@ -28,7 +29,7 @@ export function measure(heatmap, width) {
 function columnTicks({ headings, title }, cellWidth) {
   const named = title === "module type";
   const worded = cellWidth >= 11 && headings.some((heading) => heading.text);
-  const every = Math.ceil((named || worded ? 11 : 56) / cellWidth);
+  const every = Math.ceil((named || worded ? 11 : title === "time" ? 170 : 56) / cellWidth);
   const places = headings.map((_, index) => index).filter((index) => index % every === 0);
   const texts = places.map((index) => {
     const { label, text } = headings[index];
@@ -51,6 +52,7 @@ export function figure(heatmap, size) {
   const hasValue = (cell) => states[cell] === STATE.MEASURED && !Number.isNaN(values[cell]);
   const isSpecial = (state) => state !== STATE.ABSENT && state !== STATE.MEASURED;
 
+  /** @type {object[]} */
   const traces = [
     {
       ...common,

@@ -1,8 +1,9 @@
 // The row labels beside a heatmap, which fold and unfold its blocks, and the culprits' outlines.
-import { el } from "../lib/dom.js";
-import { moduleName, number } from "../lib/format.js";
-import { span } from "./cells.js";
-import { LABEL_HEIGHT } from "./figure.js";
+
+import { span } from "heatmap/cells.js";
+import { LABEL_HEIGHT } from "heatmap/figure.js";
+import { el } from "lib/dom.js";
+import { moduleName, number } from "lib/format.js";
 
 export function rowLabels(heatmap, size, onFold) {
   const { headings } = heatmap.rows;

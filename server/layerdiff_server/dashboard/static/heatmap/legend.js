@@ -1,13 +1,19 @@
 // The colour scale and the key to the states.
-import { el } from "../lib/dom.js";
-import { number, percent } from "../lib/format.js";
+import { STATE } from "heatmap/cells.js";
+import { el } from "lib/dom.js";
+import { errorPercent, number, percent } from "lib/format.js";
 
 const PRECISION = { exact: "exact", estimate: "estimate", bound: "bound" };
 
-export const reading = (heatmap, value) =>
-  heatmap.scale === "share" && !Number.isNaN(value) ? percent(value) : number(value) + heatmap.unit;
+export function reading({ scale, unit }, value) {
+  if (Number.isNaN(value)) return "–";
+  if (unit === "relative") return errorPercent(value);
+  return scale === "share" ? percent(value) : number(value) + unit;
+}
 
-export function legend(heatmap, stateNames, markName) {
+export function legend(heatmap, stateNames, markName, isAdded) {
+  const names = { ...stateNames };
+  if (isAdded && STATE.ABSENT in names) names[STATE.ABSENT] += ", or handed NaN";
   const binned = [heatmap.rows, heatmap.columns].some(({ headings }) =>
     headings.some((heading) => heading.size > 1),
   );
@@ -32,7 +38,7 @@ export function legend(heatmap, stateNames, markName) {
       ),
     el(
       ".keys",
-      Object.entries(stateNames).map(([state, name]) =>
+      Object.entries(names).map(([state, name]) =>
         el("span", el("i.swatch", { class: `state-${state}` }), name),
       ),
       heatmap.marks.length > 0 && el("span", el("i.swatch.marked"), markName),

@@ -1,7 +1,8 @@
 // Mouse and keyboard on a heatmap: point, open, and zoom by dragging or with + and -.
-import { el } from "../lib/dom.js";
-import { shortcut } from "../lib/keys.js";
-import { cellBox } from "./labels.js";
+
+import { cellBox } from "heatmap/labels.js";
+import { el } from "lib/dom.js";
+import { shortcut } from "lib/keys.js";
 
 const DRAG_PIXELS = 6;
 const DOUBLE_CLICK = 250;

@@ -1,6 +1,6 @@
 // Dots over NaN cells and stripes over all-zero ones, so that neither is told by hue alone.
 // The swatches in css/heatmap.css look the same.
-import { STATE } from "./cells.js";
+import { STATE } from "heatmap/cells.js";
 
 const PERIOD = 4;
 const INKS = {
@@ -16,7 +16,8 @@ export function drawTextures(canvas, { states, columns }, size) {
   const count = columns.headings.length;
   for (const [state, ink] of Object.entries(INKS)) {
     context.fillStyle = context.createPattern(tile(ink), "repeat");
-    for (let start = 0; (start = states.indexOf(Number(state), start)) >= 0;) {
+    let start = states.indexOf(Number(state));
+    while (start >= 0) {
       let stop = start + 1;
       while (stop % count && states[stop] === states[start]) stop++;
       const [x, y] = [
@@ -24,7 +25,7 @@ export function drawTextures(canvas, { states, columns }, size) {
         Math.floor(start / count) * size.cellHeight,
       ];
       context.fillRect(x, y, (stop - start) * size.cellWidth, size.cellHeight);
-      start = stop;
+      start = states.indexOf(Number(state), stop);
     }
   }
 }

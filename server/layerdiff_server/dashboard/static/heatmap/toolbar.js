@@ -1,15 +1,17 @@
 // The controls above a heatmap.
-import * as address from "../lib/address.js";
-import { el, fill } from "../lib/dom.js";
-import { shorten } from "../lib/format.js";
-import { shortcut } from "../lib/keys.js";
-import { cycle, multiple, search, segmented, select } from "../parts/controls.js";
-import { GRID_PARAMETERS } from "./view.js";
+
+import { GRID_PARAMETERS } from "heatmap/view.js";
+import * as address from "lib/address.js";
+import { el, fill } from "lib/dom.js";
+import { shorten } from "lib/format.js";
+import { shortcut } from "lib/keys.js";
+import { cycle, multiple, search, segmented, select } from "parts/controls.js";
 
 const VIEWS = [
   ["tokens", "Tokens", "Layer × token"],
   ["steps", "Steps", "Layer × forward pass"],
   ["types", "Types", "Block × module type"],
+  ["time", "Time", "Layer × clock time"],
 ];
 const ERRORS = [
   ["total", "Total", "All the error in a module's output"],
@@ -19,7 +21,7 @@ const WHOLE = { x: null, y: null };
 const RULES_HELP = "Part of a path, or rules such as *.mlp, layers:3-7 or class:Linear";
 
 /** `metrics` are [name, label] pairs. `addedMetrics` are the ones that can show added error. */
-export function createToolbar({ metrics, addedMetrics, views = true }) {
+export function createToolbar({ metrics, addedMetrics = null, views = true }) {
   const choices = el(".group");
   const filters = el(".group");
   const folding = el(".group");
@@ -27,6 +29,7 @@ export function createToolbar({ metrics, addedMetrics, views = true }) {
   const node = el(".toolbar", choices, box, filters, el("span.spacer"), folding);
   const offered = () => (addedMetrics && address.get("error") === "added" ? addedMetrics : metrics);
   let facets = null;
+  const offeredViews = () => VIEWS.filter(([name]) => name !== "time" || facets?.has_times);
 
   // Only some metrics have an added part, so the switch falls back on the first.
   const keepable = () =>
@@ -38,9 +41,9 @@ export function createToolbar({ metrics, addedMetrics, views = true }) {
       choices,
       select("metric", "Metric", offered()),
       addedMetrics && segmented("error", "Error", ERRORS, keepable()),
-      views && segmented("view", "View", VIEWS, WHOLE),
+      views && segmented("view", "View", offeredViews(), WHOLE),
     );
-    fill(filters, facets && tokenFilters(facets));
+    fill(filters, facets && tokenFilters(facets, { x: null }));
     fill(
       folding,
       address.get("view") !== "types" &&
@@ -54,7 +57,7 @@ export function createToolbar({ metrics, addedMetrics, views = true }) {
 
   shortcut("m", "Next metric", () => cycle("metric", offered()));
   if (addedMetrics) shortcut("a", "Total or added error", () => cycle("error", ERRORS, keepable()));
-  if (views) shortcut("v", "Next view", () => cycle("view", VIEWS, WHOLE));
+  if (views) shortcut("v", "Next view", () => cycle("view", offeredViews(), WHOLE));
   shortcut("f", "Fold or unfold all blocks", () =>
     fold(address.get("fold") === "none" ? "all" : "none"),
   );
@@ -71,7 +74,7 @@ export function createToolbar({ metrics, addedMetrics, views = true }) {
 }
 
 /** A menu for each filter that has something to choose from. */
-export function tokenFilters({ requests, phases, ranks, contexts }, also = { x: null }) {
+export function tokenFilters({ requests, phases, ranks, contexts }, also) {
   const menu = (name, label, values, text) =>
     (values.length > 1 || address.has(name)) &&
     select(name, label, [["", `All ${name}s`], ...values.map((v) => [String(v), text(v)])], also);

@@ -1,9 +1,10 @@
 // What a cell says when it is pointed at.
-import { el, fill } from "../lib/dom.js";
-import * as format from "../lib/format.js";
-import { facts } from "../parts/cards.js";
-import { span, STATE } from "./cells.js";
-import { reading } from "./legend.js";
+
+import { STATE, span } from "heatmap/cells.js";
+import { reading } from "heatmap/legend.js";
+import { el, fill } from "lib/dom.js";
+import * as format from "lib/format.js";
+import { facts } from "parts/cards.js";
 
 const MARGIN = 14;
 
@@ -52,6 +53,7 @@ export function describeCell(heatmap, { column }, detail, stateNames) {
     token.position < 0
       ? [`step ${token.step}`]
       : [`position ${token.position}`, `step ${token.step}`, token.phase];
+  if (token.time != null) place.push(format.clock(1000 * token.time));
   const context = Object.entries(token.context).map(([key, value]) => `${key}=${value}`);
   const origin = [token.request, token.rank > 0 && `rank ${token.rank}`, ...context].filter(
     Boolean,

@@ -1,17 +1,18 @@
 // A heatmap that follows the address: it loads what the screen can show, and more on zoom.
-import * as address from "../lib/address.js";
-import { latestOnly } from "../lib/api.js";
-import { debounce, el, fill } from "../lib/dom.js";
-import { draw, loadPlotly } from "../lib/plot.js";
-import { isPassing, RETRY } from "../lib/poll.js";
-import { empty, problem } from "../parts/notices.js";
-import { decode, hasHoles } from "./cells.js";
-import { figure, measure, screenHeight } from "./figure.js";
-import { outlines, rowLabels } from "./labels.js";
-import { legend } from "./legend.js";
-import { createPointer } from "./pointer.js";
-import { drawTextures } from "./textures.js";
-import { createTooltip, describeBin, describeCell } from "./tooltip.js";
+
+import { decode, hasHoles } from "heatmap/cells.js";
+import { figure, measure, screenHeight } from "heatmap/figure.js";
+import { outlines, rowLabels } from "heatmap/labels.js";
+import { legend } from "heatmap/legend.js";
+import { createPointer } from "heatmap/pointer.js";
+import { drawTextures } from "heatmap/textures.js";
+import { createTooltip, describeBin, describeCell } from "heatmap/tooltip.js";
+import * as address from "lib/address.js";
+import { latestOnly } from "lib/api.js";
+import { debounce, el, fill } from "lib/dom.js";
+import { draw, loadPlotly } from "lib/plot.js";
+import { isPassing, RETRY } from "lib/poll.js";
+import { empty, problem } from "parts/notices.js";
 
 export const TOKEN_FILTERS = ["request", "phase", "rank", "context"];
 export const GRID_PARAMETERS = [
@@ -26,7 +27,8 @@ const binsOf = ({ rows, columns }) => JSON.stringify([rows.edges, columns.edges]
  * `load(query)` gives a heatmap, and `loadCell(query)` the worst cell of one of its bins.
  * `onOpen(cell)` follows a click. Call `refresh()` once the node is on the page.
  */
-export function createHeatmap({ load, loadCell, onOpen, stateNames, markName, parameters }) {
+export function createHeatmap(options) {
+  const { load, loadCell, onOpen, stateNames, markName, parameters } = options;
   const key = el(".legend");
   const labels = el(".row-labels");
   const backdrop = el(".backdrop");
@@ -81,7 +83,7 @@ export function createHeatmap({ load, loadCell, onOpen, stateNames, markName, pa
     shown = { heatmap, size, query };
     fill(message);
     node.classList.remove("vacant");
-    fill(key, legend(heatmap, stateNames, markName));
+    fill(key, legend(heatmap, stateNames, markName, address.get("error") === "added"));
     fill(labels, rowLabels(heatmap, size, flip));
     fill(marks, outlines(heatmap, size));
     marks.classList.toggle("thin", size.cellHeight < 6 && heatmap.marks[0]?.column == null);

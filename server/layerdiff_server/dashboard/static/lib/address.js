@@ -23,6 +23,10 @@ export function query(values) {
 
 export const link = (page, values = {}) => `./${page}${query({ ...pick("project"), ...values })}`;
 
+/** This page's address with some parameters changed. */
+export const changed = (changes) =>
+  location.pathname + query({ ...pick(...params.keys()), ...changes });
+
 /** Null removes a parameter. `replace` keeps the change out of the Back button's history. */
 export function set(changes, { replace = false } = {}) {
   const next = query({ ...pick(...params.keys()), ...changes });
@@ -30,7 +34,7 @@ export function set(changes, { replace = false } = {}) {
   if (location.protocol.startsWith("http")) {
     history[replace ? "replaceState" : "pushState"](null, "", next || location.pathname);
   }
-  listeners.forEach((listener) => listener());
+  for (const listener of listeners) listener();
 }
 
 /** Call `action` whenever one of the named parameters changes. */
@@ -46,5 +50,5 @@ export function watch(names, action) {
 
 addEventListener("popstate", () => {
   params = new URLSearchParams(location.search);
-  listeners.forEach((listener) => listener());
+  for (const listener of listeners) listener();
 });

@@ -1,5 +1,5 @@
 // Talking to the server.
-import * as address from "./address.js";
+import * as address from "lib/address.js";
 
 export class ApiError extends Error {
   constructor(message, status) {
@@ -8,9 +8,14 @@ export class ApiError extends Error {
   }
 }
 
+/** Have the page replace all that it shows with a message. */
+export function withdraw(title, message) {
+  dispatchEvent(Object.assign(new Event("withdrawn"), { title, message }));
+}
+
 export const url = (path, values = {}) => address.link(`api/v1/${path}`, values);
 
-export async function request(method, path, { values, body } = {}) {
+export async function request(method, path, { values = {}, body = undefined } = {}) {
   let response;
   try {
     response = await fetch(url(path, values), {
@@ -25,8 +30,9 @@ export async function request(method, path, { values, body } = {}) {
     throw new ApiError("The server does not answer. Check that `layerdiff serve` is running.", 0);
   }
   if (response.status === 401) {
-    dispatchEvent(new Event("signedout"));
-    throw new ApiError("You are signed out. Reload the page to sign in.", 401);
+    const message = "You are signed out. Reload the page to sign in.";
+    withdraw("Signed out", message);
+    throw new ApiError(message, 401);
   }
   if (!response.ok) {
     const problem = await response.json().catch(() => ({}));

@@ -20,7 +20,7 @@ export function el(spec, ...children) {
 let openMenu = null;
 const postponed = new Map();
 
-function noteMenu({ target, key }) {
+function noteMenu({ target, key = "" }) {
   if (key === "Escape") closeMenu();
   else if (target.matches?.("select")) openMenu = target;
 }
@@ -36,7 +36,9 @@ for (const type of ["pointerdown", "keydown"]) addEventListener(type, noteMenu, 
 // After a change, the menu's own handler renders again from the new address.
 addEventListener("change", () => (openMenu = null), true);
 addEventListener("change", closeMenu);
-addEventListener("focusout", () => setTimeout(() => document.activeElement !== openMenu && closeMenu()));
+addEventListener("focusout", () =>
+  setTimeout(() => document.activeElement !== openMenu && closeMenu()),
+);
 
 /** Replace a node's children. Open details stay open, and focus keeps its `data-key`. */
 export function fill(node, ...children) {
@@ -45,7 +47,8 @@ export function fill(node, ...children) {
     return node;
   }
   postponed.delete(node);
-  const key = node.contains(document.activeElement) && document.activeElement.dataset.key;
+  const key =
+    node.contains(document.activeElement) && document.activeElement.getAttribute("data-key");
   const open = [...node.querySelectorAll("details[open] > summary")].map((s) => s.textContent);
   node.replaceChildren(...present(children));
   for (const summary of open.length ? node.querySelectorAll("summary") : []) {

@@ -1,5 +1,9 @@
 // Numbers, times and names as they are read.
 
+const ALL = { maximumFractionDigits: 20 };
+const wholeDigits = (size) => String(Math.floor(size)).length;
+
+// These round as layerdiff_core.render.numbers does, and a test compares the two.
 export function number(value, digits = 3) {
   if (value == null || Number.isNaN(value)) return "–";
   if (!Number.isFinite(value)) return value > 0 ? "∞" : "−∞";
@@ -7,11 +11,17 @@ export function number(value, digits = 3) {
   const text =
     size !== 0 && (size < 1e-3 || size >= 1e6)
       ? value.toExponential(digits - 1).replace(/\.?0*e\+?/, "e")
-      : String(Number(value.toPrecision(digits)));
+      : Number(value.toPrecision(Math.max(digits, wholeDigits(size)))).toLocaleString("en-US", ALL);
   return text.replaceAll("-", "−");
 }
 
-export const percent = (share) => (share == null ? "–" : `${number(share * 100)}%`);
+export function percent(share) {
+  if (share == null) return "–";
+  const isAlmostAll = share < 1 && number(share * 100) === "100";
+  return `${isAlmostAll ? Math.floor(share * 1e5) / 1e3 : number(share * 100)}%`;
+}
+
+export const errorPercent = (error) => `${number(error * 100, 2)}%`;
 export const count = (value) => value.toLocaleString("en-US");
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
@@ -25,9 +35,25 @@ export function sign(precision, metric) {
   return "≈ ";
 }
 
-export function measured(value, precision, metric, unit = "") {
+export function measured(value, precision, metric = "") {
   if (value == null || Number.isNaN(value)) return "–";
-  return sign(precision, metric) + number(value, metric === "cosine" ? 6 : 3) + unit;
+  return sign(precision, metric) + rounded(value, metric);
+}
+
+function rounded(value, metric) {
+  if (metric.endsWith("rel_l2") || metric === "own_error") return errorPercent(value);
+  if (metric.startsWith("top")) return percent(value);
+  if (metric === "gain") return `${number(value, value >= 2 ? 1 : 2)}×`;
+  if (metric === "cosine") return value.toFixed(6).replace("-", "−");
+  if (metric === "snr_db") return `${value.toFixed(1).replace("-", "−")} dB`;
+  if (metric === "perplexity") return number(value, 5);
+  return number(value) + (metric === "angle_deg" ? "°" : "");
+}
+
+/** Three digits, or as many more as tell the value from the limit. */
+export function besideLimit(value, limit) {
+  const differs = (digits) => number(value, digits) !== number(limit, digits);
+  return number(value, [3, 4, 5, 6, 7, 8].find(differs));
 }
 
 export const moduleName = (module) => module || "(root)";
@@ -44,11 +70,26 @@ export const shorten = (text, length) =>
   [...text].length > length ? `${[...text].slice(0, length - 1).join("")}…` : text;
 
 export function ago(time) {
-  const seconds = (Date.now() - new Date(time)) / 1000;
+  const seconds = (Date.now() - Date.parse(time)) / 1000;
   if (seconds < 60) return "just now";
   if (seconds < 3600) return `${Math.floor(seconds / 60)} min ago`;
   if (seconds < 86400) return `${Math.floor(seconds / 3600)} h ago`;
   return new Date(time).toLocaleDateString(undefined, { dateStyle: "medium" });
+}
+
+/** A local time to the second, with its date unless that is today. */
+export function clock(time, fractionalSecondDigits = undefined) {
+  const date = new Date(time);
+  const isToday = date.toDateString() === new Date().toDateString();
+  const day = isToday ? "" : `${date.toLocaleDateString(undefined, { dateStyle: "medium" })} `;
+  const shown = { hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23" };
+  return day + date.toLocaleTimeString(undefined, Object({ ...shown, fractionalSecondDigits }));
+}
+
+export function during(since, until) {
+  return [since && `from ${clock(since)}`, until && `until ${clock(until)}`]
+    .filter(Boolean)
+    .join(" ");
 }
 
 export function bytes(size) {

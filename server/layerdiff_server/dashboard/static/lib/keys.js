@@ -1,5 +1,5 @@
 // Keyboard shortcuts, and the dialog that lists them.
-import { el } from "./dom.js";
+import { el } from "lib/dom.js";
 
 const shortcuts = new Map();
 
@@ -10,7 +10,7 @@ export function shortcut(key, description, action) {
 
 addEventListener("keydown", (event) => {
   const action = shortcuts.get(event.key)?.action;
-  const typing = event.target.matches("input:not([type=checkbox]), select, textarea");
+  const typing = document.activeElement.matches("input:not([type=checkbox]), select, textarea");
   if (!action || typing || event.ctrlKey || event.metaKey || event.altKey) return;
   if (document.querySelector("dialog[open]")) return;
   event.preventDefault();

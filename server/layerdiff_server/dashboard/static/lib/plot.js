@@ -1,6 +1,6 @@
 // Plotly, in the page's theme.
-import { RETRY } from "./poll.js";
-import { color, onThemeChange } from "./theme.js";
+import { RETRY } from "lib/poll.js";
+import { color, onThemeChange } from "lib/theme.js";
 
 /** Plotly reads its labels as a subset of HTML. Pass every text from a run through this. */
 export function plain(text) {
@@ -10,19 +10,21 @@ export function plain(text) {
 // Starting Plotly blocks the page for a while, so it waits until the text has been painted.
 let loading = null;
 export function loadPlotly() {
-  return (loading ??= new Promise((resolve) => {
-    if (window.Plotly) return resolve();
+  loading ??= new Promise((resolve) => {
+    if (window.Plotly) return resolve(null);
     const script = document.createElement("script");
-    script.src = document.getElementById("plotly").href;
+    script.src = document.getElementById("plotly").getAttribute("href");
     script.onload = resolve;
     script.onerror = () => {
       loading = null;
       setTimeout(() => resolve(loadPlotly()), RETRY);
     };
     setTimeout(() => document.head.append(script), 30);
-  }));
+  });
+  return loading;
 }
 
+/** @param {Record<string, any>} settings */
 export function axis(settings = {}) {
   const { title, ...rest } = settings;
   return {
@@ -47,10 +49,23 @@ export function logAxis(values, title) {
   return { type: "log", title, range, dtick: Math.ceil((range[1] - range[0]) / 6) };
 }
 
+/** The same for relative errors, which are written as percentages. */
+export const errorAxis = (values, title) => ({ ...logAxis(values, title), tickformat: ".2~p" });
+
+/** Marker sizes for a line. A point between two gaps has no line, so it always gets a marker. */
+export function markerSizes(values, mostMarked, size = 4) {
+  const isAlone = (place) => values[place - 1] == null && values[place + 1] == null;
+  return values.map((_, place) => (isAlone(place) ? 6 : values.length <= mostMarked ? size : 0));
+}
+
 const figures = new Map();
 
 /** `figure()` gives `{ traces, layout }`. It is called again when the theme changes. */
-export async function draw(node, figure, { onClick, onZoom, interactive = true } = {}) {
+export async function draw(
+  node,
+  figure,
+  { onClick = null, onZoom = null, interactive = true } = {},
+) {
   await loadPlotly();
   if (!node.isConnected) return;
   for (const old of figures.keys()) {
@@ -92,4 +107,6 @@ export async function draw(node, figure, { onClick, onZoom, interactive = true }
   }
 }
 
-onThemeChange(() => [...figures.values()].forEach((redraw) => redraw()));
+onThemeChange(() => {
+  for (const redraw of [...figures.values()]) redraw();
+});

@@ -1,4 +1,5 @@
 // Keeping a page current.
+import { withdraw } from "lib/api.js";
 
 export const WORKING = 300;
 export const LIVE = 2000;
@@ -12,15 +13,20 @@ export const isPassing = ({ status }) => status < 400 || status >= 500 || status
 export function poll(step, onError) {
   let timer;
   let turn = 0;
+  let hasLoaded = false;
   async function run() {
     clearTimeout(timer);
     const mine = ++turn;
     let pause;
     try {
       pause = await step();
+      hasLoaded = true;
       onError(null);
     } catch (error) {
       onError(error);
+      // What the page shows has been deleted, so it must not stay on the screen.
+      if (hasLoaded && error.status === 404)
+        withdraw("Gone", `This has been deleted. ${error.message}`);
       if (error.status === undefined) throw error; // a fault of the page, which a retry repeats
       if (isPassing(error)) pause = RETRY;
     }

@@ -1,5 +1,5 @@
 // Small labels of state.
-import { el } from "../lib/dom.js";
+import { el } from "lib/dom.js";
 
 export const VERDICTS = {
   identical: { label: "Identical", tone: "good", glyph: "=" },
@@ -17,6 +17,7 @@ const TONES = {
   fail: "bad",
   failed: "bad",
   error: "bad",
+  "at fault": "bad",
 };
 
 export const badge = (text, tone = "plain", title) =>
@@ -28,6 +29,9 @@ export function verdictBadge(verdict) {
   const { label, tone, glyph } = VERDICTS[verdict];
   return badge(`${glyph} ${label}`, tone);
 }
+
+export const gateBadges = ({ failed_gates }) =>
+  failed_gates.map((flag) => badge(`Gate ${flag}`, "bad", "This gate failed"));
 
 /** What is wrong with a run, or special about it, whatever its verdict. */
 export function runBadges({ is_noise, nonfinite, regresses, verdict, failed_checks }) {

@@ -1,5 +1,5 @@
 // The boxes that pages are made of.
-import { el } from "../lib/dom.js";
+import { el } from "lib/dom.js";
 
 /** `title` is a text, or a text and what goes beside it. */
 export function card(title, ...content) {

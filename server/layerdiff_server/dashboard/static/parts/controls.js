@@ -1,8 +1,8 @@
 // Controls that are bound to a parameter of the address. `options` are [value, label] pairs,
 // and the first is the default, which the address leaves out.
-import * as address from "../lib/address.js";
-import { debounce, el } from "../lib/dom.js";
-import { shortcut } from "../lib/keys.js";
+import * as address from "lib/address.js";
+import { debounce, el } from "lib/dom.js";
+import { shortcut } from "lib/keys.js";
 
 function choose(name, options, value, also) {
   address.set({ [name]: value === options[0][0] ? null : value, ...also });
@@ -50,7 +50,7 @@ export function select(name, label, options, also) {
 }
 
 /** Build it once: it follows the address by itself, so typing is never interrupted. */
-export function search(name, label, { also, title } = {}) {
+export function search(name, label, { also = {}, title = null } = {}) {
   const apply = () => address.set({ [name]: input.value || null, ...also }, { replace: true });
   const input = el("input", {
     type: "search",

@@ -1,9 +1,10 @@
 // What every page has: the top bar and the place for its content.
-import * as address from "../lib/address.js";
-import * as api from "../lib/api.js";
-import { el, fill } from "../lib/dom.js";
-import { shortcut, showShortcuts } from "../lib/keys.js";
-import { toggleTheme } from "../lib/theme.js";
+import * as address from "lib/address.js";
+import * as api from "lib/api.js";
+import { el, fill } from "lib/dom.js";
+import { shortcut, showShortcuts } from "lib/keys.js";
+import { toggleTheme } from "lib/theme.js";
+import { problem } from "parts/notices.js";
 
 const SECTIONS = [
   ["", "Runs", "r"],
@@ -22,16 +23,17 @@ export function frame(section, { exported = false } = {}) {
       exported ? el("span.brand", brand) : el("a.brand", { href: address.link("") }, brand),
       exported ? el("span.muted", "Exported comparison") : [projectMenu(), navigation(section)],
       el("span.spacer"),
-      el("button.quiet", { onclick: showShortcuts }, "Keys"),
+      el("button.quiet.wide-only", { onclick: showShortcuts }, "Keys"),
       el("button.quiet", { onclick: toggleTheme, title: "Switch between light and dark" }, "Theme"),
       !exported && el("button.quiet", { onclick: signOut }, "Sign out"),
     ),
     main,
   );
-  addEventListener("signedout", () => {
-    const message = "You are signed out. Reload the page to sign in.";
-    document.body.replaceChildren(el("main", el("p.notice.error", { role: "alert" }, message)));
-    setTitle("Signed out");
+  addEventListener("withdrawn", (event) => {
+    const { title, message } = Object(event);
+    const back = title === "Gone" && el("a", { href: address.link("") }, "Go to the runs");
+    document.body.replaceChildren(el("main", problem({ message }), back));
+    setTitle(title);
   });
   // The Back button may bring a page out of memory, with its data, after a sign-out.
   addEventListener("pageshow", ({ persisted }) => persisted && !exported && location.reload());

@@ -1,8 +1,8 @@
 // Findings that need no baseline.
-import { el } from "../lib/dom.js";
-import { moduleName } from "../lib/format.js";
-import { statusBadge } from "./badges.js";
-import { card } from "./cards.js";
+import { el } from "lib/dom.js";
+import { moduleName } from "lib/format.js";
+import { statusBadge } from "parts/badges.js";
+import { card } from "parts/cards.js";
 
 const SHOWN = 4;
 

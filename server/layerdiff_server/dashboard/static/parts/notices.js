@@ -1,5 +1,5 @@
 // What a page says in place of data: errors, empty states and progress.
-import { el, fill } from "../lib/dom.js";
+import { el, fill } from "lib/dom.js";
 
 /** Messages from the server put commands in backticks. */
 export function prose(text) {

@@ -1,11 +1,11 @@
 // Tables. A column is `{ title, cell(row), numeric, sort(row) }`.
-import * as address from "../lib/address.js";
-import { el } from "../lib/dom.js";
-import { count } from "../lib/format.js";
+import * as address from "lib/address.js";
+import { el } from "lib/dom.js";
+import { count } from "lib/format.js";
 
 const classOf = (column) => (column.numeric ? "numeric" : column.class);
 
-export function table(columns, rows, { heading = (column) => column.title, rowClass } = {}) {
+export function table(columns, rows, { heading = (column) => column.title, rowClass = null } = {}) {
   return el(
     ".table",
     el(
@@ -32,15 +32,15 @@ export function table(columns, rows, { heading = (column) => column.title, rowCl
 }
 
 /** Sorts by the address's `sort`, a column's key, falling unless it starts with "+". */
-export function sortedTable(columns, rows, { offset, limit }) {
-  const current = address.get("sort");
+export function sortedTable(columns, rows, { offset, limit }, usualSort = "") {
+  const current = address.get("sort", usualSort);
   const rising = current.startsWith("+");
   const sorter = columns.find((column) => column.key === current.replace("+", ""));
   const ordered = !sorter
     ? rows
     : rows.toSorted((a, b) => {
         const [first, second] = [sorter.sort(a), sorter.sort(b)];
-        if (first == null || second == null) return (first == null) - (second == null);
+        if (first == null || second == null) return +(first == null) - +(second == null);
         return (first > second ? 1 : first < second ? -1 : 0) * (rising ? 1 : -1);
       });
   function heading(column) {
@@ -57,14 +57,18 @@ export function sortedTable(columns, rows, { offset, limit }) {
   return table(columns, ordered.slice(offset, offset + limit), { heading });
 }
 
-export const currentOffset = () => Math.max(parseInt(address.get("offset"), 10) || 0, 0);
+export const currentOffset = (name = "offset") => Math.max(parseInt(address.get(name), 10) || 0, 0);
 
-export function pager({ total, offset, limit }) {
+export function pager({ total, offset, limit }, name = "offset") {
   if (total <= limit && !offset) return null;
   const button = (text, to, disabled) =>
     el(
       "button.small",
-      { disabled, "data-key": text, onclick: () => address.set({ offset: to > 0 ? to : null }) },
+      {
+        disabled,
+        "data-key": name + text,
+        onclick: () => address.set({ [name]: to > 0 ? to : null }),
+      },
       text,
     );
   const last = Math.min(offset + limit, total);

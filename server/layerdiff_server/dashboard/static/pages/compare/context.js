@@ -1,8 +1,8 @@
 // Around the verdict: the effect on the output, what was compared, and what else differs.
-import { el } from "../../lib/dom.js";
-import * as format from "../../lib/format.js";
-import { card, facts } from "../../parts/cards.js";
-import { prose } from "../../parts/notices.js";
+import { el } from "lib/dom.js";
+import * as format from "lib/format.js";
+import { card, facts } from "parts/cards.js";
+import { prose } from "parts/notices.js";
 
 const SHOWN = 5;
 const KINDS = {
@@ -17,8 +17,11 @@ export function outputCard({ output, noise_output }) {
   const known = (name) => output[name] != null;
   const shown = (effect, name, family) =>
     family
-      ? format.measured(effect[name], effect.precision[family])
+      ? format.measured(effect[name], effect.precision[family], family)
       : format.percent(effect[name]);
+  // Beside an exact mean, a bound on the largest KL could be the smaller number.
+  const hasExactMeanOnly =
+    output.precision.kl_mean === "exact" && output.precision.kl_max !== "exact";
   const row = (label, name, family) => [
     label,
     [
@@ -30,8 +33,8 @@ export function outputCard({ output, noise_output }) {
     ["Output", el("span.aside", format.plural(output.tokens, "token"))],
     facts([
       row("Mean KL", "kl_mean", "kl_mean"),
-      row("Largest KL", "kl_max", "kl_max"),
-      row("Mean JS", "js_mean", "js_mean"),
+      !hasExactMeanOnly && row("Largest KL", "kl_max", "kl_max"),
+      !hasExactMeanOnly && row("Mean JS", "js_mean", "js_mean"),
       row("Same top token", "top1_agreement"),
       row("Top-k overlap", "topk_overlap"),
       ...(known("logprob_diff_mean")
@@ -63,14 +66,14 @@ export function variationsCard({ variations }) {
   return variations.length > 0 && card("Rounding that varies", limited(variations.map(describe)));
 }
 
-export function coverageCard({ coverage }) {
+export function coverageCard({ coverage, is_audit }) {
   const some = (label, value) => value > 0 && [label, format.count(value)];
   return card(
     "Coverage",
     facts([
       ["Tokens compared", format.count(coverage.tokens_compared)],
       some("Only in the baseline", coverage.tokens_baseline_only),
-      some("Only in the candidate", coverage.tokens_candidate_only),
+      some(is_audit ? "With no copy" : "Only in the candidate", coverage.tokens_candidate_only),
       some("Left out by the budget", coverage.tokens_thinned),
       ["Modules compared", format.count(coverage.modules_compared)],
       some("Frames lost", coverage.frames_lost),
@@ -97,10 +100,8 @@ function moduleList(description, modules) {
 
 function describeSplit({ position, baseline_token, candidate_token, near_tie }) {
   const tie = near_tie == null ? "" : near_tie ? ", at a near tie" : ", not at a near tie";
-  return el(
-    "li.muted",
-    `Tokens part ways at position ${position} (id ${baseline_token} against ${candidate_token})${tie}.`,
-  );
+  const ids = baseline_token < 0 ? "" : ` (id ${baseline_token} against ${candidate_token})`;
+  return el("li.muted", `Tokens part ways at position ${position}${ids}${tie}.`);
 }
 
 export function differencesCard({ differences }) {

@@ -1,9 +1,9 @@
 // Error against depth, over the band that noise explains.
-import { el } from "../../lib/dom.js";
-import { moduleName } from "../../lib/format.js";
-import { axis, draw, logAxis, plain } from "../../lib/plot.js";
-import { color } from "../../lib/theme.js";
-import { layerMetric } from "../../parts/grades.js";
+import { el } from "lib/dom.js";
+import { moduleName } from "lib/format.js";
+import { axis, draw, errorAxis, markerSizes, plain } from "lib/plot.js";
+import { color } from "lib/theme.js";
+import { layerMetric } from "parts/grades.js";
 
 const positive = (value) => (value > 0 ? value : null);
 
@@ -33,7 +33,7 @@ function figure({ layers, culprits }) {
   const typical = layers.map((layer) => positive(layer.median_row_rel_l2 ?? layer.rel_l2));
   const worst = layers.map((layer) => positive(layer.worst_row_rel_l2));
   const noise = layers.map((layer) => positive(layer.noise_rel_l2));
-  const yaxis = logAxis([...typical, ...worst, ...noise]);
+  const yaxis = errorAxis([...typical, ...worst, ...noise]);
   const [low, high] = yaxis.range;
   const text = layers.map(
     (layer) =>
@@ -43,16 +43,15 @@ function figure({ layers, culprits }) {
       `<br>noise ${layerMetric(layer, "noise_rel_l2")}` +
       (layer.nonfinite_rows ? `<br>${layer.nonfinite_rows} rows with NaN or Inf` : ""),
   );
-  const mode = layers.length < 40 ? "lines+markers" : "lines";
   const line = (name, y, shade, width) => ({
     x,
     y,
     name,
     text,
-    mode,
+    mode: "lines+markers",
     hoverinfo: "text",
     line: { color: color(shade), width },
-    marker: { size: 4 },
+    marker: { size: markerSizes(y, 40), opacity: 1, line: { width: 0 } },
   });
   const points = (name, indices, y, marker) =>
     indices.length > 0 && {

@@ -1,33 +1,33 @@
-// What `layerdiff isolate` adds: the harm of each module's own error, and the proof.
-import { el } from "../../lib/dom.js";
-import { measured, moduleName, number, plural } from "../../lib/format.js";
-import { axis, draw, logAxis, plain } from "../../lib/plot.js";
-import { color } from "../../lib/theme.js";
-import { card } from "../../parts/cards.js";
-import { snippet } from "../../parts/notices.js";
+// What `layerdiff isolate` adds: the harm of each module's own error.
+import { el } from "lib/dom.js";
+import { count, moduleName, number, plural } from "lib/format.js";
+import { axis, draw, logAxis, plain } from "lib/plot.js";
+import { color } from "lib/theme.js";
+import { card } from "parts/cards.js";
+import { layerMetric } from "parts/grades.js";
+import { snippet } from "parts/notices.js";
 
-const harmful = (report) => report.layers.filter((layer) => layer.harm > 0);
+const BARS = 12;
+const BAR_HEIGHT = 20;
+
+const harmful = ({ layers }) =>
+  layers.filter((each) => each.harm > 0).sort((a, b) => b.harm - a.harm);
 
 export function harmCard(report, chart) {
-  const { proof, recommendation: advice, culprits } = report;
-  if (!proof) return null;
-  const hasKl = proof.kl_before != null;
-  const [before, after] = ["before", "after"].map((when) =>
-    number(proof[`${hasKl ? "kl" : "rel_l2"}_${when}`]),
-  );
+  const { recommendation: advice } = report;
+  const all = harmful(report).length;
+  if (!all) return null;
+  chart.style.height = `${Math.min(all, BARS) * BAR_HEIGHT + 84}px`;
   return card(
-    ["Harm by layer", el("span.aside", "the mean KL that a module's own error causes")],
-    harmful(report).length > 0 && chart,
-    el(
-      "p",
-      `The output's ${hasKl ? "mean KL" : "relative error"} is ${before}.`,
-      culprits.length > 0 && ` With the culprits' tensors replaced, it is ${after}.`,
-    ),
+    ["Harm by module", el("span.aside", "the mean KL that a module's own error causes alone")],
+    chart,
+    all > BARS &&
+      el("p.muted", `The ${BARS} most harmful of ${count(all)}. The table has them all.`),
     advice && [
       el(
         "p",
         `Keeping these ${plural(advice.modules.length, "module")} in high precision took the ` +
-          `mean KL to ${number(advice.kl_after)}:`,
+          `mean KL from ${number(advice.kl_before)} to ${number(advice.kl_after)}:`,
       ),
       snippet(advice.rules),
     ],
@@ -35,17 +35,22 @@ export function harmCard(report, chart) {
 }
 
 export function drawHarm(node, report, onOpen) {
-  const layers = harmful(report);
+  const layers = harmful(report).slice(0, BARS);
   if (!layers.length) return null;
   const blamed = new Set(report.culprits.map((culprit) => culprit.module));
-  const y = layers.map((layer) => layer.harm);
-  const describe = ({ module, harm, own_error }) =>
-    `<b>${plain(moduleName(module))}</b><br>harm ${measured(harm, "estimate")}` +
-    `<br>own error ${number(own_error)}`;
+  const [x, y] = [layers.map((layer) => layer.harm), [...layers.keys()]];
+  const describe = (layer) =>
+    `<b>${plain(moduleName(layer.module))}</b><br>harm ${layerMetric(layer, "harm")}` +
+    `<br>own error ${layerMetric(layer, "own_error")}`;
+  // A path's end tells modules apart, so a long one loses its start.
+  const most = Math.floor(node.clientWidth / 12);
+  const label = (path) => plain(path.length > most ? `…${path.slice(1 - most)}` : path);
   const figure = () => ({
     traces: [
       {
         type: "bar",
+        orientation: "h",
+        x,
         y,
         hovertext: layers.map(describe),
         hoverinfo: "text",
@@ -53,9 +58,17 @@ export function drawHarm(node, report, onOpen) {
       },
     ],
     layout: {
-      xaxis: axis({ title: "modules with an error, in order", showticklabels: false }),
-      yaxis: axis(logAxis(y, "nats")),
+      margin: { l: 8, r: 8, t: 8, b: 44 },
+      xaxis: axis({ ...logAxis(x, "nats, log scale"), fixedrange: true }),
+      yaxis: axis({
+        tickvals: y,
+        ticktext: layers.map((layer) => label(moduleName(layer.module))),
+        ticklabelstandoff: 6,
+        autorange: "reversed",
+        showgrid: false,
+        fixedrange: true,
+      }),
     },
   });
-  return draw(node, figure, { onClick: onOpen && (({ x }) => onOpen(layers[x].module)) });
+  return draw(node, figure, { onClick: onOpen && (({ y }) => onOpen(layers[y].module)) });
 }

@@ -1,23 +1,24 @@
 // Every module's numbers, with the grade that its operator class gives.
-import * as address from "../../lib/address.js";
-import { el } from "../../lib/dom.js";
-import { count } from "../../lib/format.js";
-import { badge, statusBadge } from "../../parts/badges.js";
-import { card, precisionKey } from "../../parts/cards.js";
-import { select } from "../../parts/controls.js";
-import { CLASSES, headline, layerMetric, METRICS } from "../../parts/grades.js";
-import { currentOffset, pager, sortedTable } from "../../parts/table.js";
+import * as address from "lib/address.js";
+import { el } from "lib/dom.js";
+import { count } from "lib/format.js";
+import { badge, statusBadge } from "parts/badges.js";
+import { card, precisionKey } from "parts/cards.js";
+import { select } from "parts/controls.js";
+import { CLASSES, headline, layerMetric, METRICS } from "parts/grades.js";
+import { currentOffset, pager, sortedTable } from "parts/table.js";
 
 export const LAYER_PARAMETERS = ["sort", "offset", "grade"];
 const PAGE = 15;
-const GRADES = ["safe", "warn", "fail"];
+const GRADES = ["safe", "accepted", "warn", "fail", "at fault"];
+const ISOLATED = ["harm", "own_error", "worst_row_rel_l2", "gain", "snr_db"];
 const NUMBERS = ["rel_l2", "median_row_rel_l2", "worst_row_rel_l2", "gain", "snr_db", "cosine"];
 
 const worstOf = (metric) =>
   metric === "gain" ? null : metric === "snr_db" || metric === "cosine" ? -Infinity : Infinity;
 const concern = (layer) => (layer.identical ? -1 : (layer.gain ?? 0));
 
-/** Until the reader sorts it, culprits lead, then the modules with the most gain. */
+/** Until the reader sorts it, culprits lead, then the most gain. An isolation sorts by harm. */
 export function layersCard(report, moduleLink) {
   if (!report.layers.length) return null;
   const blamed = new Set(report.culprits.map((culprit) => culprit.module));
@@ -25,9 +26,9 @@ export function layersCard(report, moduleLink) {
   const rows = report.layers
     .map((layer, order) => ({ ...layer, order }))
     .filter((layer) => !grade || layer.grade === grade)
-    .sort((a, b) => blamed.has(b.module) - blamed.has(a.module) || concern(b) - concern(a));
+    .sort((a, b) => +blamed.has(b.module) - +blamed.has(a.module) || concern(b) - concern(a));
   const tally = (name) => report.layers.filter((layer) => layer.grade === name).length;
-  const grades = GRADES.map((name) => [name, `${name} (${count(tally(name))})`]);
+  const grades = GRADES.filter(tally).map((name) => [name, `${name} (${count(tally(name))})`]);
   const page = { total: rows.length, offset: currentOffset(), limit: PAGE };
   const columns = [
     {
@@ -43,8 +44,8 @@ export function layersCard(report, moduleLink) {
         layer.identical && badge("identical"),
       ],
     },
-    ...NUMBERS.map((metric) => ({
-      title: METRICS[metric][0],
+    ...(report.proof ? ISOLATED : NUMBERS).map((metric) => ({
+      title: METRICS[metric],
       key: metric,
       numeric: true,
       rising: metric === "snr_db" || metric === "cosine",
@@ -75,7 +76,7 @@ export function layersCard(report, moduleLink) {
       select("grade", "Grade", [["", "All grades"], ...grades], { offset: null }),
       precisionKey(),
     ],
-    sortedTable(columns, rows, page),
+    sortedTable(columns, rows, page, report.layers.some((layer) => layer.harm > 0) ? "harm" : ""),
     el(
       ".table-foot",
       el(

@@ -1,9 +1,9 @@
 // The verdict and the culprits, in words.
-import { el } from "../../lib/dom.js";
-import * as format from "../../lib/format.js";
-import { badge, statusBadge, VERDICTS } from "../../parts/badges.js";
-import { figures } from "../../parts/cards.js";
-import { prose, snippet } from "../../parts/notices.js";
+import { el } from "lib/dom.js";
+import * as format from "lib/format.js";
+import { badge, statusBadge, VERDICTS } from "parts/badges.js";
+import { figures } from "parts/cards.js";
+import { prose, snippet } from "parts/notices.js";
 
 const NO_CULPRIT = {
   regression: "No single module could be named.",
@@ -21,8 +21,12 @@ export function verdictCard(report, moduleLink) {
       el("h2", { id: "verdict" }, el("span.glyph", glyph), label),
       el("p.summary", prose(report.summary)),
       culpritList(report, moduleLink),
-      report.gates.map(({ status, explanation }) => el("p", statusBadge(status), " ", explanation)),
-      report.floor && el("p.muted", report.floor.description),
+      otherReasons(report),
+      report.gates.map((gate) => gateLine(gate)),
+      report.proof && proofLine(report),
+      report.reproduction && el("p", prose(report.reproduction.description)),
+      report.reproduction?.command && snippet(report.reproduction.command),
+      report.floor && isAllNoise(report) && el("p.muted", report.floor.description),
       report.notes.map((note) => el("p.muted", prose(note))),
       report.capture_hint &&
         el(
@@ -50,6 +54,57 @@ export function verdictCard(report, moduleLink) {
   );
 }
 
+/** The faults and doubts that the summary had no room for. */
+function otherReasons({ reasons, summary }) {
+  const untold = reasons.filter(
+    ({ kind, message }) => ["fault", "doubt"].includes(kind) && !summary.includes(message),
+  );
+  return [...new Set(untold.map(({ message }) => message))].map((message) =>
+    el("p", prose(message)),
+  );
+}
+
+/** The sentence on a failed or undecided gate, with its value, is among the reasons. */
+function gateLine({ gate, limit, status, value, noise_value, precision }) {
+  const sign = format.sign(precision, gate.replace("min_", ""));
+  const shown = (number) => sign + format.besideLimit(number, limit);
+  return el(
+    "p.gate",
+    statusBadge(status),
+    el("code", `--${gate.replaceAll("_", "-")} ${limit}`),
+    status === "passed" && el("span", shown(value)),
+    noise_value != null && el("span.muted", `noise run: ${shown(noise_value)}`),
+  );
+}
+
+function proofLine({ proof, culprits }) {
+  if (!culprits.length) return null;
+  const [metric, name] = proof.kl_before == null ? ["rel_l2", "relative error"] : ["kl", "mean KL"];
+  const shown = (value) => (value == null ? "not finite" : format.measured(value, "exact", metric));
+  return el(
+    "p",
+    el("strong", "Proof. "),
+    `The output's ${name} is ${shown(proof[`${metric}_before`])}. With the culprits' tensors `,
+    `replaced by the baseline's, it is ${shown(proof[`${metric}_after`])}. `,
+    el("strong", proof.unexplained ? "Something is still unexplained." : "That accounts for it."),
+  );
+}
+
+function noCulprit({ verdict, layers, reasons }) {
+  const accepted = layers.filter((layer) => layer.accepted).length;
+  if (verdict in NO_CULPRIT) {
+    const faults = reasons.filter(({ kind }) => kind === "fault");
+    const isOfGates = faults.length > 0 && faults.every(({ code }) => code === "gate_failed");
+    return isOfGates ? "The output is beyond a gate. No module is named." : NO_CULPRIT[verdict];
+  }
+  if (accepted) return `The quantization of ${format.plural(accepted, "module")} is accepted.`;
+  const isAllowed = layers.some((layer) => layer.grade === "accepted");
+  return isAllowed ? "No module adds more error than it may." : "No module adds error of its own.";
+}
+
+/** Beside a culprit or an accepted quantization, the least fault that shows would mislead. */
+const isAllNoise = ({ culprits, layers }) => !culprits.length && !layers.some((l) => l.accepted);
+
 function culpritList(report, moduleLink) {
   const culprits = new Map(report.culprits.map((culprit) => [culprit.module, culprit]));
   const told = new Set(report.findings.flatMap((finding) => finding.modules));
@@ -62,13 +117,14 @@ function culpritList(report, moduleLink) {
   return el(
     "ol.culprits",
     { id: "culprits", "aria-label": "Culprits" },
-    findings.map((finding) => findingItem(finding, culprits.get(finding.modules[0]), moduleLink)),
-    !findings.length &&
-      el("li.none", NO_CULPRIT[report.verdict] ?? "No module adds error of its own."),
+    findings.map((finding) =>
+      findingItem(finding, culprits.get(finding.modules[0]), report.summary, moduleLink),
+    ),
+    !findings.length && el("li.none", noCulprit(report)),
   );
 }
 
-function findingItem({ title, modules, explanation }, first, moduleLink) {
+function findingItem({ title, modules, explanation }, first, summary, moduleLink) {
   const single = modules.length === 1;
   return el(
     "li",
@@ -79,13 +135,7 @@ function findingItem({ title, modules, explanation }, first, moduleLink) {
       single && first && evidence(first).map((text) => badge(text)),
     ),
     el("p", prose(explanation)),
-    first?.trigger && el("p", first.trigger),
-    first?.trigger &&
-      el(
-        "details",
-        el("summary", format.plural(first.requests_affected, "request")),
-        el("p.muted.scroll", first.requests.join("; ")),
-      ),
+    first?.trigger && !summary.includes(first.trigger) && el("p", first.trigger),
     first?.reproducer && el("p.muted", "Reproducer: ", el("code", first.reproducer)),
     !single &&
       el(
@@ -95,10 +145,10 @@ function findingItem({ title, modules, explanation }, first, moduleLink) {
   );
 }
 
-function evidence({ rel_l2, gain, first_position, tokens_affected, rank }) {
+/** The explanation has the error and the gain. */
+function evidence({ first_position, tokens_affected, rank, condition }) {
   return [
-    rel_l2 != null && `error ≈ ${format.percent(rel_l2)}`,
-    gain != null && `gain ≈ ${format.number(gain, 2)}×`,
+    condition && `needs ${condition}`,
     tokens_affected > 0 && format.plural(tokens_affected, "token"),
     first_position != null && `from position ${first_position}`,
     rank != null && `rank ${rank}`,

@@ -1,8 +1,8 @@
 // The history chart.
-import { measured, runDetails, shorten } from "../../lib/format.js";
-import { axis, plain } from "../../lib/plot.js";
-import { color } from "../../lib/theme.js";
-import { VERDICTS } from "../../parts/badges.js";
+import { measured, runDetails, shorten } from "lib/format.js";
+import { axis, plain } from "lib/plot.js";
+import { color } from "lib/theme.js";
+import { VERDICTS } from "parts/badges.js";
 
 export const SERIES = [
   ["worst", "Worst token"], // first, since a fault in decode alone leaves the median at zero
@@ -16,26 +16,26 @@ const SYMBOLS = {
   inconclusive: "triangle-up",
 };
 
-const valueOf = (point, metric) => (metric === "kl" ? point.kl : point.error?.[metric]);
+const errorOf = (point, metric) => (metric === "kl" ? point.kl : point.error?.[metric]);
 
 export function reading(point, metric) {
-  if (metric === "kl") return measured(point.kl, "bound");
+  if (metric === "kl") return measured(point.kl, point.kl_precision);
   if (point.error?.identical) return "identical";
   return point.error?.nonfinite
     ? "NaN or Inf"
-    : measured(valueOf(point, metric), point.error?.precision);
+    : measured(errorOf(point, metric), point.error?.precision, "rel_l2");
 }
 
-export function historyFigure(points, metric, story) {
+export function historyFigure(points, metric, stories) {
   // A log axis has no place for zero or NaN, so they get a labelled line below and above the rest.
-  const finite = points.map((point) => valueOf(point, metric)).filter((value) => value > 0);
+  const finite = points.map((point) => errorOf(point, metric)).filter((value) => value > 0);
   const low = Math.floor(Math.log10(Math.min(...finite, 1)));
   const high = Math.max(Math.ceil(Math.log10(Math.max(...finite, 10 ** low))), low + 1);
   const margin = Math.max((high - low) / 8, 0.3);
   const [zero, broken] = [10 ** (low - margin), 10 ** (high + margin)];
   const y = points.map((point) => {
     if (point.error?.nonfinite) return broken;
-    const value = valueOf(point, metric);
+    const value = errorOf(point, metric);
     return point.run.is_baseline || value === 0 ? zero : (value ?? null);
   });
   const every = Math.ceil((high - low) / 7);
@@ -63,24 +63,29 @@ export function historyFigure(points, metric, story) {
       marker: style,
     };
   }
-  const start = (story?.first ?? -1) - 0.5;
+  const starts = places.filter((i) => stories.some(({ first }) => first.id === points[i].run.id));
+  function line(series) {
+    const x = places.filter((i) => points[i].series === series || points[i].run.is_baseline);
+    const style = { color: color("series-faint"), width: 1.5 };
+    return {
+      x,
+      y: x.map((i) => y[i]),
+      mode: "lines",
+      hoverinfo: "skip",
+      showlegend: false,
+      line: style,
+    };
+  }
   return {
     traces: [
-      {
-        x: places,
-        y,
-        mode: "lines",
-        hoverinfo: "skip",
-        showlegend: false,
-        line: { color: color("series-faint"), width: 1.5 },
-      },
+      ...[...new Set(points.map((point) => point.series))].map(line),
       markers("Baseline", (run) => run.is_baseline, {
         color: color("accent"),
         symbol: "star",
         size: 14,
       }),
       ...Object.entries(VERDICTS).map(([verdict, { label, tone }]) =>
-        markers(label, (run) => (run.regresses ? "regression" : run.verdict) === verdict, {
+        markers(label, (run) => run.standing === verdict, {
           color: color(tone),
           symbol: SYMBOLS[verdict],
         }),
@@ -95,25 +100,26 @@ export function historyFigure(points, metric, story) {
       }),
       yaxis: axis({
         type: "log",
-        title: metric === "kl" ? "mean KL, lower bound" : "relative L2",
+        title: metric === "kl" ? "mean KL" : "relative L2",
         range: [low - margin * 1.5, high + margin * 1.5],
         tickvals: [zero, ...decades.map((decade) => 10 ** decade), broken],
-        ticktext: ["0", ...decades.map((decade) => measured(10 ** decade, "exact")), "NaN"],
+        ticktext: [
+          "0",
+          ...decades.map((decade) =>
+            measured(10 ** decade, "exact", metric === "kl" ? metric : "rel_l2"),
+          ),
+          "NaN",
+        ],
       }),
-      shapes:
-        start < -1
-          ? []
-          : [
-              {
-                type: "line",
-                yref: "paper",
-                x0: start,
-                x1: start,
-                y0: 0,
-                y1: 1,
-                line: { color: color("bad"), width: 1, dash: "dash" },
-              },
-            ],
+      shapes: starts.map((start) => ({
+        type: "line",
+        yref: "paper",
+        x0: start - 0.5,
+        x1: start - 0.5,
+        y0: 0,
+        y1: 1,
+        line: { color: color("bad"), width: 1, dash: "dash" },
+      })),
       showlegend: true,
       uirevision: location.search,
     },

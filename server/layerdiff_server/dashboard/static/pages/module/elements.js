@@ -1,13 +1,13 @@
 // Errors element by element, where both runs kept the module's whole output.
-import { STATE } from "../../heatmap/cells.js";
-import { createHeatmap, TOKEN_FILTERS } from "../../heatmap/view.js";
-import { el, fill } from "../../lib/dom.js";
-import * as format from "../../lib/format.js";
-import { axis, draw } from "../../lib/plot.js";
-import { color } from "../../lib/theme.js";
-import { card } from "../../parts/cards.js";
-import { progress, snippet } from "../../parts/notices.js";
-import { table } from "../../parts/table.js";
+import { STATE } from "heatmap/cells.js";
+import { createHeatmap, TOKEN_FILTERS } from "heatmap/view.js";
+import { el, fill } from "lib/dom.js";
+import * as format from "lib/format.js";
+import { axis, draw } from "lib/plot.js";
+import { color } from "lib/theme.js";
+import { card } from "parts/cards.js";
+import { progress, prose, snippet } from "parts/notices.js";
+import { table } from "parts/table.js";
 
 const TITLE = "Error by token and channel";
 
@@ -20,7 +20,7 @@ export function createElements(module, load) {
     async load(query) {
       const view = await load(query);
       if (view.filtered_out) {
-        [tally, worst].forEach((part) => fill(part));
+        for (const part of [tally, worst]) fill(part);
         draw(histogram, () => histogramFigure({ edges: [], counts: [] }));
         return { values: "", levels: "", states: "" };
       }
@@ -33,6 +33,11 @@ export function createElements(module, load) {
       fill(
         worst,
         view.worst.length ? worstTable(view.worst) : el("p.muted", "All elements are equal."),
+        nonfinite > 0 &&
+          el(
+            "p.muted",
+            `The first of ${format.count(nonfinite)} NaN or Inf lead, in order of place. The largest finite errors follow.`,
+          ),
       );
       draw(histogram, () => histogramFigure(view.histogram));
       return view.heatmap;
@@ -41,6 +46,7 @@ export function createElements(module, load) {
   heatmap.node.classList.add("narrow-labels");
 
   async function refresh() {
+    if (!("prompts" in document.body.dataset)) return fill(node, notAllowed());
     if (!heatmap.node.isConnected) {
       if (!(await load({ width: 1, height: 1 }))) return fill(node, notKept(module));
       const beside = el(
@@ -53,6 +59,11 @@ export function createElements(module, load) {
     return heatmap.refresh();
   }
   return { node, refresh };
+}
+
+function notAllowed() {
+  const words = "Whole tensors and the tokens' texts need a token with the scope `prompts`.";
+  return card(TITLE, el("p.muted", prose(words)));
 }
 
 function notKept(module) {

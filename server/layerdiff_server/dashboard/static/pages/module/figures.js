@@ -1,8 +1,8 @@
 // The module page's charts along the tokens. `at` is the place of the chosen token.
-import { COMPARED_STATES, STATE } from "../../heatmap/cells.js";
-import * as format from "../../lib/format.js";
-import { axis, logAxis, plain } from "../../lib/plot.js";
-import { color, colors } from "../../lib/theme.js";
+import { COMPARED_STATES, STATE } from "heatmap/cells.js";
+import * as format from "lib/format.js";
+import { axis, errorAxis, markerSizes, plain } from "lib/plot.js";
+import { color, colors } from "lib/theme.js";
 
 const TICKS = 8;
 const STATE_COLORS = {
@@ -13,17 +13,15 @@ const STATE_COLORS = {
 
 const caption = ({ text, position }) => `<b>${plain(format.token(text))}</b> position ${position}`;
 
-function line(series, name, values, style, sign = "") {
+function line(series, name, values, style, shown = (value) => format.number(value, 4)) {
   return {
     name,
     y: values,
-    mode: series.tokens.length <= 80 ? "lines+markers" : "lines",
+    mode: "lines+markers",
     line: { width: 1.5, ...style },
-    marker: { size: 4 },
+    marker: { size: markerSizes(values, 80), opacity: 1, line: { width: 0 } },
     hoverinfo: "text",
-    text: series.tokens.map(
-      (t, i) => `${caption(t)}<br>${name} ${sign}${format.number(values[i], 4)}`,
-    ),
+    text: series.tokens.map((t, i) => `${caption(t)}<br>${name} ${shown(values[i])}`),
   };
 }
 
@@ -49,16 +47,24 @@ function layout({ tokens }, at, yaxis) {
 export function errorFigure(series, at, layer) {
   const [first, second] = colors("series");
   const positive = (values) => values.map((value) => (value > 0 ? value : null));
+  const error = (precision) => (value) => format.measured(value, precision, "rel_l2");
   const noise = layer?.noise_rel_l2;
+  /** @type {object[]} */
   const traces = [
     line(
       series,
       "Total error",
       positive(series.rel_l2),
       { color: first, width: 2.5 },
-      format.sign(layer?.precision.rel_l2),
+      error(layer?.precision.rel_l2),
     ),
-    line(series, "Added here", positive(series.added), { color: second, width: 1.2 }, "≈ "),
+    line(
+      series,
+      "Added here",
+      positive(series.added),
+      { color: second, width: 1.2 },
+      error("estimate"),
+    ),
   ];
   if (noise > 0) {
     traces.unshift({
@@ -87,7 +93,7 @@ export function errorFigure(series, at, layer) {
     });
   }
   const yaxis2 = { overlaying: "y", range: [0, 1], visible: false, fixedrange: true };
-  const yaxis = logAxis([...series.rel_l2, noise], "relative L2"); // added error may fall below
+  const yaxis = errorAxis([...series.rel_l2, noise], "relative L2"); // added error may fall below
   return { traces, layout: { ...layout(series, at, yaxis), yaxis2 } };
 }
 

@@ -1,20 +1,25 @@
 // One module of a comparison.
-import * as address from "../../lib/address.js";
-import * as api from "../../lib/api.js";
-import { el, fill } from "../../lib/dom.js";
-import { moduleName } from "../../lib/format.js";
-import { shortcut } from "../../lib/keys.js";
-import { badge } from "../../parts/badges.js";
-import { frame, setTitle } from "../../parts/frame.js";
-import { followComparison, KEPT, pair } from "../compare/follow.js";
-import { createElements } from "./elements.js";
-import { createSeries } from "./series.js";
-import { metricsCard, neighboursCard } from "./summary.js";
+import * as address from "lib/address.js";
+import * as api from "lib/api.js";
+import { el, fill } from "lib/dom.js";
+import { moduleName } from "lib/format.js";
+import { shortcut } from "lib/keys.js";
+import { title } from "pages/compare/board.js";
+import { CARRIED, followComparison, KEPT, pair } from "pages/compare/follow.js";
+import { createElements } from "pages/module/elements.js";
+import { createSeries } from "pages/module/series.js";
+import { metricsCard, neighboursCard } from "pages/module/summary.js";
+import { badge } from "parts/badges.js";
+import { frame, setTitle } from "parts/frame.js";
 
 const module = address.get("module");
 const view = (name, query) => api.get(`views/module/${name}`, { ...pair(), module, ...query });
 const moduleAddress = (other) =>
-  address.link("module", { ...pair(), module: other, ...address.pick("at", ...KEPT) });
+  address.link("module", {
+    ...pair(),
+    module: other,
+    ...address.pick("at", ...KEPT, ...Object.values(CARRIED)),
+  });
 
 const main = frame();
 const [heading, blame, metrics, flow] = [
@@ -51,16 +56,22 @@ async function onResult({ report, facets }) {
   await elements.refresh();
 }
 
-function header({ baseline, candidate, layers }, index, culprit) {
+function header(report, index, culprit) {
+  const { layers } = report;
   function step(text, key, layer) {
     if (!layer) return null;
     const href = moduleAddress(layer.module);
     shortcut(key, `${text} module`, () => location.assign(href));
     return el("a.button", { href, title: moduleName(layer.module) }, text);
   }
-  const back = address.link("compare", { ...pair(), ...address.pick(...KEPT) });
+  const zoom = Object.entries(CARRIED).map(([own, carried]) => [own, address.all(carried)]);
+  const back = address.link("compare", {
+    ...pair(),
+    ...address.pick(...KEPT),
+    ...Object.fromEntries(zoom),
+  });
   return [
-    el("a", { href: back }, "← ", el("bdi", candidate.name), " against ", el("bdi", baseline.name)),
+    el("a", { href: back }, "← ", el("bdi", title(report))),
     el("h1", el("code", moduleName(module))),
     el("span.muted", layers[index]?.cls),
     culprit && badge("Culprit", "bad"),

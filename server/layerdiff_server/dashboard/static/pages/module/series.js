@@ -1,16 +1,16 @@
 // A module's error and both runs' statistics along the tokens, and the chosen token's numbers.
-import { COMPARED_STATES, STATE } from "../../heatmap/cells.js";
-import { tokenFilters } from "../../heatmap/toolbar.js";
-import { TOKEN_FILTERS } from "../../heatmap/view.js";
-import * as address from "../../lib/address.js";
-import { latestOnly } from "../../lib/api.js";
-import { el, fill } from "../../lib/dom.js";
-import * as format from "../../lib/format.js";
-import { draw } from "../../lib/plot.js";
-import { card, facts } from "../../parts/cards.js";
-import { errorSlot } from "../../parts/notices.js";
-import { table } from "../../parts/table.js";
-import { errorFigure, normFigure, rangeFigure } from "./figures.js";
+import { COMPARED_STATES, STATE } from "heatmap/cells.js";
+import { tokenFilters } from "heatmap/toolbar.js";
+import { TOKEN_FILTERS } from "heatmap/view.js";
+import * as address from "lib/address.js";
+import { latestOnly } from "lib/api.js";
+import { el, fill } from "lib/dom.js";
+import * as format from "lib/format.js";
+import { draw } from "lib/plot.js";
+import { errorFigure, normFigure, rangeFigure } from "pages/module/figures.js";
+import { card, facts } from "parts/cards.js";
+import { errorSlot } from "parts/notices.js";
+import { table } from "parts/table.js";
 
 const POINTS = 500;
 
@@ -96,9 +96,18 @@ function tokenCard(series, at, layer) {
       request && ["Request", el("bdi", request)],
       rank > 0 && ["Rank", String(rank)],
       state !== STATE.MEASURED && ["State", COMPARED_STATES[state]],
-      ["Relative L2", format.measured(value("rel_l2"), layer?.precision.rel_l2, "rel_l2")],
-      ["Added here", format.measured(value("added"), "estimate")],
-      ["Max absolute error", format.measured(value("max_abs_lower"), "bound")],
+      state !== STATE.NONFINITE && [
+        "Relative L2",
+        format.measured(value("rel_l2"), layer?.precision.rel_l2, "rel_l2"),
+      ],
+      state !== STATE.NONFINITE && [
+        "Added here",
+        format.measured(value("added"), "estimate", "rel_l2"),
+      ],
+      state !== STATE.NONFINITE && [
+        "Max absolute error",
+        format.measured(value("max_abs_lower"), "bound"),
+      ],
     ]),
     table(
       [

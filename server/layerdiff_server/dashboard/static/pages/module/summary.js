@@ -1,17 +1,17 @@
 // A module's totals, and the modules that it reads from and feeds.
-import { el } from "../../lib/dom.js";
-import { count, moduleName } from "../../lib/format.js";
-import { badge, statusBadge } from "../../parts/badges.js";
-import { card, facts, precisionKey } from "../../parts/cards.js";
-import { CLASSES, headline, layerMetric, METRICS } from "../../parts/grades.js";
-import { table } from "../../parts/table.js";
+import { el } from "lib/dom.js";
+import { count, moduleName } from "lib/format.js";
+import { badge, statusBadge } from "parts/badges.js";
+import { card, facts, precisionKey } from "parts/cards.js";
+import { CLASSES, headline, layerMetric, METRICS } from "parts/grades.js";
+import { table } from "parts/table.js";
 
 export function metricsCard(layer) {
   const numbers = Object.entries(METRICS).filter(([metric]) => layer[metric] != null);
   return card(
     [`All ${count(layer.tokens)} tokens`, layer.identical && badge("identical"), precisionKey()],
     facts([
-      ...numbers.map(([metric, [label]]) => [label, layerMetric(layer, metric)]),
+      ...numbers.map(([metric, label]) => [label, layerMetric(layer, metric)]),
       layer.nonfinite_rows > 0 && ["Rows with NaN or Inf", count(layer.nonfinite_rows)],
       layer.zero_rows > 0 && ["Rows all zero", count(layer.zero_rows)],
       layer.grade && ["Grade", statusBadge(layer.grade)],
@@ -27,7 +27,11 @@ export function metricsCard(layer) {
 export function neighboursCard(report, module, { inputs, consumers }, moduleAddress) {
   const layers = new Map(report.layers.map((layer) => [layer.module, layer]));
   const blamed = new Set(report.culprits.map((culprit) => culprit.module));
-  const row = (role, inside) => (each) => [each.own_code ? inside : role, each.module, each.own_code];
+  const row = (role, inside) => (each) => [
+    each.own_code ? inside : role,
+    each.module,
+    each.own_code,
+  ];
   const rows = [
     ...inputs.map(row("Input", "Input, made inside")),
     ["This", module],
@@ -44,7 +48,7 @@ export function neighboursCard(report, module, { inputs, consumers }, moduleAddr
     { title: "", class: "narrow", cell: ([role]) => el("span.muted", role) },
     { title: "Module", cell: link },
     ...["median_row_rel_l2", "worst_row_rel_l2", "gain"].map((metric) => ({
-      title: METRICS[metric][0],
+      title: METRICS[metric],
       numeric: true,
       // A parent's numbers are those of its output, which is another tensor.
       cell: ([, name, inside]) =>

@@ -1,14 +1,15 @@
 // Heatmaps of a run's own values, and its first NaN.
-import { RECORDED_STATES } from "../../heatmap/cells.js";
-import { createToolbar } from "../../heatmap/toolbar.js";
-import { createHeatmap, GRID_PARAMETERS } from "../../heatmap/view.js";
-import * as address from "../../lib/address.js";
-import * as api from "../../lib/api.js";
-import { el, fill } from "../../lib/dom.js";
-import * as format from "../../lib/format.js";
-import { shortcut } from "../../lib/keys.js";
-import { healthCard } from "../../parts/health.js";
-import { empty, progress } from "../../parts/notices.js";
+import { RECORDED_STATES } from "heatmap/cells.js";
+import { createToolbar } from "heatmap/toolbar.js";
+import { createHeatmap, GRID_PARAMETERS } from "heatmap/view.js";
+import * as address from "lib/address.js";
+import * as api from "lib/api.js";
+import { el, fill } from "lib/dom.js";
+import * as format from "lib/format.js";
+import { shortcut } from "lib/keys.js";
+import { healthCard } from "parts/health.js";
+import { empty, progress } from "parts/notices.js";
+import { windowQuery } from "parts/window.js";
 
 const METRICS = [
   ["magnitude", "Largest magnitude"],
@@ -21,10 +22,11 @@ const METRICS = [
 const AROUND = 20; // tokens on each side of a jump
 
 export function activationsTab(run) {
+  const scope = { run, ...windowQuery() };
   const toolbar = createToolbar({ metrics: METRICS });
   const heatmap = createHeatmap({
-    load: (query) => api.get("views/run/heatmap", { run, ...query }),
-    loadCell: (query) => api.get("views/run/cell", { run, ...query }),
+    load: (query) => api.get("views/run/heatmap", { ...scope, ...query }),
+    loadCell: (query) => api.get("views/run/cell", { ...scope, ...query }),
     stateNames: RECORDED_STATES,
     markName: "First NaN or Inf",
   });
@@ -38,7 +40,7 @@ export function activationsTab(run) {
   const node = el(".slot", status, first, el(".columns.optional", mapCard, health));
 
   async function refresh() {
-    const view = await api.get("views/run", { run });
+    const view = await api.get("views/run", scope);
     const reading = view.progress < 1;
     fill(
       status,
@@ -51,7 +53,11 @@ export function activationsTab(run) {
     if (!view.modules) fill(mapCard, nothingRecorded(), unmapped);
     else if (!heatmap.node.isConnected) fill(mapCard, toolbar.node, heatmap.node, unmapped);
     await heatmap.refresh();
-    if (!reading) fill(health, healthCard("Health", (await api.get(`runs/${run}/health`)).items));
+    if (!reading)
+      fill(
+        health,
+        healthCard("Health", (await api.get(`runs/${run}/health`, windowQuery())).items),
+      );
     return reading;
   }
   return { node, refresh };
@@ -90,6 +96,7 @@ function unmappedList(modules) {
 }
 
 function nothingRecorded() {
+  if (address.has("since") || address.has("until")) return empty("No pass ran in this time");
   return empty(
     "No activations were recorded",
     "Set `LAYERDIFF_ENABLE=1`, and check that `LAYERDIFF_INCLUDE`, `LAYERDIFF_EXCLUDE` and `LAYERDIFF_STEPS` leave something to record.",

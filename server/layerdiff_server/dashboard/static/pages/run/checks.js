@@ -1,13 +1,13 @@
 // The results of the in-process checks.
-import * as address from "../../lib/address.js";
-import * as api from "../../lib/api.js";
-import { el, fill } from "../../lib/dom.js";
-import * as format from "../../lib/format.js";
-import { statusBadge } from "../../parts/badges.js";
-import { figures } from "../../parts/cards.js";
-import { segmented } from "../../parts/controls.js";
-import { empty, errorSlot, snippet } from "../../parts/notices.js";
-import { currentOffset, pager, table } from "../../parts/table.js";
+import * as address from "lib/address.js";
+import * as api from "lib/api.js";
+import { el, fill } from "lib/dom.js";
+import * as format from "lib/format.js";
+import { statusBadge } from "parts/badges.js";
+import { figures } from "parts/cards.js";
+import { segmented } from "parts/controls.js";
+import { empty, errorSlot, snippet } from "parts/notices.js";
+import { currentOffset, pager, table } from "parts/table.js";
 
 const PAGE = 50;
 const CHECKS = [
@@ -48,7 +48,7 @@ export function checksTab(run) {
   const content = el("section.card");
   const load = api.latestOnly(() =>
     api.get(`runs/${run}/checks`, {
-      ...address.pick("check", "status"),
+      ...address.pick("check", "status", "since", "until"),
       limit: PAGE,
       offset: currentOffset(),
     }),

@@ -1,10 +1,10 @@
 // Curves of several runs in one chart, and the menu that chooses those runs.
-import * as address from "../../lib/address.js";
-import * as api from "../../lib/api.js";
-import { number, shorten } from "../../lib/format.js";
-import { axis, draw, plain } from "../../lib/plot.js";
-import { colors } from "../../lib/theme.js";
-import { multiple } from "../../parts/controls.js";
+import * as address from "lib/address.js";
+import * as api from "lib/api.js";
+import { number, shorten } from "lib/format.js";
+import { axis, draw, markerSizes, plain } from "lib/plot.js";
+import { colors } from "lib/theme.js";
+import { multiple } from "parts/controls.js";
 
 /** It starts with the project's baseline chosen. */
 export async function besideMenu(run) {
@@ -16,7 +16,7 @@ export async function besideMenu(run) {
 }
 
 /** A curve is `{ run, x, y }`. With `xName`, each x is a place, and this gives its name. */
-export function drawCurves(node, curves, { x, y, xName, sign = "", onClick }) {
+export function drawCurves(node, curves, { x, y, xName = null, sign = "", onClick = null }) {
   function figure() {
     const palette = colors("series");
     const traces = curves.map((curve, index) => ({
@@ -24,9 +24,9 @@ export function drawCurves(node, curves, { x, y, xName, sign = "", onClick }) {
       y: curve.y,
       name: plain(shorten(curve.run, 40)),
       hoverinfo: "text",
-      mode: curve.x.length <= 80 ? "lines+markers" : "lines",
+      mode: "lines+markers",
       line: { width: 1.5, color: palette[index % palette.length] },
-      marker: { size: 5 },
+      marker: { size: markerSizes(curve.y, 80, 5), opacity: 1, line: { width: 0 } },
       text: curve.x.map((place, i) =>
         [curve.run, xName?.(place) ?? `step ${place}`, sign + number(curve.y[i], 4)]
           .map(plain)

@@ -1,8 +1,9 @@
 // What audits have found in a run.
-import * as address from "../../lib/address.js";
-import { el } from "../../lib/dom.js";
-import { ago, moduleName } from "../../lib/format.js";
-import { card } from "../../parts/cards.js";
+import * as address from "lib/address.js";
+import { el } from "lib/dom.js";
+import { ago, moduleName } from "lib/format.js";
+import { card } from "parts/cards.js";
+import { prose } from "parts/notices.js";
 
 export const auditAddress = (run, window = {}) =>
   address.link("compare", { candidate: run.id, options: '{"audit":"copies"}', ...window });
@@ -16,7 +17,7 @@ export function findingsCard(run, findings) {
       "li",
       el("a", { href }, el("code", moduleName(culprit.module))),
       el("span.muted", ` ${how}, ${ago(found_at)}`),
-      el("p", culprit.explanation, " ", culprit.trigger),
+      el("p", prose(culprit.explanation), " ", culprit.trigger),
     );
   }
   return findings.length > 0 && card("Audit findings", el("ul.stack", findings.map(item)));

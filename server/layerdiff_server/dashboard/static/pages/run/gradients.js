@@ -1,14 +1,14 @@
 // The gradient monitor's results, by parameter and step, and across runs.
-import { COMPARED_STATES } from "../../heatmap/cells.js";
-import { createToolbar } from "../../heatmap/toolbar.js";
-import { createHeatmap } from "../../heatmap/view.js";
-import * as address from "../../lib/address.js";
-import * as api from "../../lib/api.js";
-import { el, fill } from "../../lib/dom.js";
-import { card } from "../../parts/cards.js";
-import { select } from "../../parts/controls.js";
-import { empty, errorSlot } from "../../parts/notices.js";
-import { besideMenu, drawCurves } from "./curves.js";
+import { COMPARED_STATES } from "heatmap/cells.js";
+import { createToolbar } from "heatmap/toolbar.js";
+import { createHeatmap } from "heatmap/view.js";
+import * as address from "lib/address.js";
+import * as api from "lib/api.js";
+import { el, fill } from "lib/dom.js";
+import { besideMenu, drawCurves } from "pages/run/curves.js";
+import { card } from "parts/cards.js";
+import { select } from "parts/controls.js";
+import { empty, errorSlot } from "parts/notices.js";
 
 const METRICS = [
   ["norm", "Gradient norm"],

@@ -1,12 +1,12 @@
 // The numbers that analysis hooks returned.
-import * as address from "../../lib/address.js";
-import * as api from "../../lib/api.js";
-import { el, fill } from "../../lib/dom.js";
-import { moduleName } from "../../lib/format.js";
-import { card } from "../../parts/cards.js";
-import { select } from "../../parts/controls.js";
-import { empty, errorSlot } from "../../parts/notices.js";
-import { besideMenu, drawCurves } from "./curves.js";
+import * as address from "lib/address.js";
+import * as api from "lib/api.js";
+import { el, fill } from "lib/dom.js";
+import { moduleName } from "lib/format.js";
+import { besideMenu, drawCurves } from "pages/run/curves.js";
+import { card } from "parts/cards.js";
+import { select } from "parts/controls.js";
+import { empty, errorSlot } from "parts/notices.js";
 
 const PARAMETERS = ["name", "module", "beside"];
 

@@ -1,19 +1,22 @@
 // One run alone.
-import * as address from "../../lib/address.js";
-import * as api from "../../lib/api.js";
-import { el, fill } from "../../lib/dom.js";
-import * as format from "../../lib/format.js";
-import { IDLE, LIVE, poll, WORKING } from "../../lib/poll.js";
-import { badge, liveBadge, runBadges, verdictBadge } from "../../parts/badges.js";
-import { frame, setTitle } from "../../parts/frame.js";
-import { errorSlot } from "../../parts/notices.js";
-import { activationsTab } from "./activations.js";
-import { checksTab } from "./checks.js";
-import { auditAddress, findingsCard } from "./findings.js";
-import { gradientsTab } from "./gradients.js";
-import { metricsTab } from "./metrics.js";
+import * as address from "lib/address.js";
+import * as api from "lib/api.js";
+import { el, fill } from "lib/dom.js";
+import * as format from "lib/format.js";
+import { IDLE, LIVE, poll, WORKING } from "lib/poll.js";
+import { activationsTab } from "pages/run/activations.js";
+import { checksTab } from "pages/run/checks.js";
+import { auditAddress, findingsCard } from "pages/run/findings.js";
+import { gradientsTab } from "pages/run/gradients.js";
+import { metricsTab } from "pages/run/metrics.js";
+import { badge, gateBadges, liveBadge, runBadges, verdictBadge } from "parts/badges.js";
+import { frame, setTitle } from "parts/frame.js";
+import { errorSlot } from "parts/notices.js";
+import { reportList } from "parts/reports.js";
+import { windowControl, windowQuery } from "parts/window.js";
 
 // Each makes `{ node, refresh(run) }`. A refresh that gives true has more to do.
+/** @type {Map<string, [string, Function]>} */
 const TABS = new Map([
   ["activations", ["Activations", activationsTab]],
   ["checks", ["Checks", checksTab]],
@@ -24,11 +27,18 @@ const TABS = new Map([
 const main = frame();
 const errors = errorSlot();
 const [heading, tabs] = [
-  el("header.page-head"),
+  el(".slot"),
   el("nav.tabs", { "aria-label": "Views of the run", hidden: true }),
 ];
 const findings = el(".slot");
-main.append(heading, errors.node, findings, tabs);
+const [actions, reports, time] = [el(".slot"), el(".slot"), windowControl()];
+main.append(
+  el("header.page-head", heading, el("span.spacer"), time, actions),
+  errors.node,
+  findings,
+  reports,
+  tabs,
+);
 
 // A name means its newest run, so the page keeps to the id that it first finds.
 let path = encodeURIComponent(address.get("run") || "-");
@@ -40,7 +50,10 @@ poll(async () => {
   if (/^\.\.?$/.test(path)) path = (await api.get("runs", { name: path })).items[0]?.id ?? "-";
   const run = await api.get(`runs/${path}`);
   path = run.id;
-  fill(findings, run.regresses && findingsCard(run, (await api.get(`runs/${path}/findings`)).items));
+  fill(
+    findings,
+    run.regresses && findingsCard(run, (await api.get(`runs/${path}/findings`)).items),
+  );
   // A run made by a check alone has no activations to open with.
   const current = TABS.has(address.get("tab"))
     ? address.get("tab")
@@ -49,6 +62,8 @@ poll(async () => {
       : "checks";
   setTitle(run.name);
   fill(heading, header(run));
+  fill(actions, buttons(run));
+  time.hidden = !["activations", "checks"].includes(current); // the other tabs go by step
   fill(
     tabs,
     [...TABS].map(([name, [text]]) => tabLink(run, name, text, current)),
@@ -56,6 +71,7 @@ poll(async () => {
   if (!tab) {
     tab = TABS.get(current)[1](run.id);
     main.append(tab.node);
+    fill(reports, reportList({ run: run.id }));
   }
   if (shown !== run.frames && (await tab.refresh(run))) return WORKING;
   shown = run.frames;
@@ -66,7 +82,7 @@ function tabLink(run, name, text, current) {
   return el(
     "a",
     {
-      href: address.link("run", { run: run.id, tab: name }),
+      href: address.link("run", { run: run.id, tab: name, ...windowQuery() }),
       "aria-current": name === current && "page",
       "data-key": name,
     },
@@ -85,17 +101,24 @@ function header(run) {
     format.plural(run.passes, "step"),
     format.bytes(run.bytes),
   ];
-  const href = address.link("compare", { candidate: run.id });
   return [
     el("h1", el("bdi", run.name)),
     run.state === "live" && liveBadge(),
     run.is_baseline && badge("Baseline", "accent"),
     run.verdict && verdictBadge(run.verdict),
+    gateBadges(run),
+    run.failed_checks > 0 && badge("Failed checks", "bad"),
     runBadges(run),
     run.tags.map((tag) => badge(format.shorten(tag, 40))),
     el("span.muted", [...about, format.ago(run.started_at)].filter(Boolean).join(" · ")),
-    el("span.spacer"),
-    run.passes > 0 && el("a.button", { href: auditAddress(run), "data-key": "audit" }, "Audit"),
+  ];
+}
+
+function buttons(run) {
+  const href = address.link("compare", { candidate: run.id, ...windowQuery() });
+  return [
+    run.passes > 0 &&
+      el("a.button", { href: auditAddress(run, windowQuery()), "data-key": "audit" }, "Audit"),
     (run.verdict || run.pending) &&
       el("a.button", { href, "data-key": "compare" }, "Compare with the baseline"),
   ];

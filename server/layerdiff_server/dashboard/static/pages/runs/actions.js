@@ -1,10 +1,10 @@
 // Changing a run. Each change is confirmed in a dialog, which also shows why it failed.
-import * as api from "../../lib/api.js";
-import { el } from "../../lib/dom.js";
-import { bytes, runDetails } from "../../lib/format.js";
-import { errorSlot } from "../../parts/notices.js";
+import * as api from "lib/api.js";
+import { el } from "lib/dom.js";
+import { bytes, runDetails } from "lib/format.js";
+import { errorSlot } from "parts/notices.js";
 
-function confirm({ title, content, verb, danger, action }) {
+function confirm({ title, content, verb, danger = false, action }) {
   const errors = errorSlot();
   const submit = el(danger ? "button.danger" : "button.primary", verb);
   async function onsubmit(event) {

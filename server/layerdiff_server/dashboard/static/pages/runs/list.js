@@ -1,10 +1,10 @@
 // The table of runs.
-import * as address from "../../lib/address.js";
-import { breakable, el } from "../../lib/dom.js";
-import * as format from "../../lib/format.js";
-import { badge, liveBadge, runBadges, verdictBadge } from "../../parts/badges.js";
-import { table } from "../../parts/table.js";
-import { deleteRun, editTags, setBaseline } from "./actions.js";
+import * as address from "lib/address.js";
+import { breakable, el } from "lib/dom.js";
+import * as format from "lib/format.js";
+import { deleteRun, editTags, setBaseline } from "pages/runs/actions.js";
+import { badge, gateBadges, liveBadge, runBadges, verdictBadge } from "parts/badges.js";
+import { table } from "parts/table.js";
 
 export function runsTable({ page, baseline, culprits, chosen, onChoose, onChange }) {
   const tick = (run) =>
@@ -18,7 +18,11 @@ export function runsTable({ page, baseline, culprits, chosen, onChoose, onChange
   const columns = [
     { title: "", class: "narrow", cell: tick },
     { title: "Run", class: "name", cell: name },
-    { title: "Verdict", cell: (run) => standing(run, baseline, culprits[run.id] ?? []) },
+    {
+      title: "Verdict",
+      class: "standing",
+      cell: (run) => standing(run, baseline, culprits[run.id] ?? []),
+    },
     {
       title: "Model",
       class: "muted",
@@ -79,10 +83,12 @@ function standing(run, baseline, culprits) {
   return [
     link(run.verdict ? verdictBadge(run.verdict) : badge("Comparing…")),
     run.verdict && run.pending && badge("updating", "plain", "Newer frames are not yet judged"),
+    gateBadges(run),
     checks,
     culprits.length > 0 &&
       el("a", { href, tabindex: -1 }, el("code", format.moduleName(culprits[0].module))),
     culprits.length > 1 && el("span.muted", `+${culprits.length - 1}`),
+    run.summary !== "" && el("p.muted.fine.reason", { title: run.summary }, run.summary),
   ];
 }
 

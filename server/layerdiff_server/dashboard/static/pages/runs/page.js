@@ -1,17 +1,18 @@
 // The list of a project's runs.
-import * as address from "../../lib/address.js";
-import * as api from "../../lib/api.js";
-import { el, fill } from "../../lib/dom.js";
-import { plural } from "../../lib/format.js";
-import { shortcut } from "../../lib/keys.js";
-import { LIVE, poll } from "../../lib/poll.js";
-import { VERDICTS } from "../../parts/badges.js";
-import { multiple, search, select } from "../../parts/controls.js";
-import { frame, setTitle } from "../../parts/frame.js";
-import { empty, errorSlot } from "../../parts/notices.js";
-import { currentOffset, pager } from "../../parts/table.js";
-import { runsTable } from "./list.js";
-import { welcome } from "./welcome.js";
+import * as address from "lib/address.js";
+import * as api from "lib/api.js";
+import { el, fill } from "lib/dom.js";
+import { plural } from "lib/format.js";
+import { shortcut } from "lib/keys.js";
+import { LIVE, poll } from "lib/poll.js";
+import { runsTable } from "pages/runs/list.js";
+import { welcome } from "pages/runs/welcome.js";
+import { VERDICTS } from "parts/badges.js";
+import { multiple, search, select } from "parts/controls.js";
+import { frame, setTitle } from "parts/frame.js";
+import { empty, errorSlot } from "parts/notices.js";
+import { reportList } from "parts/reports.js";
+import { currentOffset, pager } from "parts/table.js";
 
 const FILTERS = ["search", "tag", "verdict"];
 const PAGE = 50;
@@ -33,6 +34,7 @@ setTitle("Runs");
 frame("").append(
   el("header.page-head", el("h1", "Runs"), summary),
   errors.node,
+  reportList({ standing: false }), // each run's row has its verdict against the baseline
   el("section.card", toolbar, content),
 );
 
@@ -115,7 +117,7 @@ function onChoose(run) {
   render();
 }
 
-function onChange({ deleted } = {}) {
+function onChange({ deleted = null } = {}) {
   chosen.delete(deleted);
   refresh();
 }
@@ -124,7 +126,7 @@ function onChange({ deleted } = {}) {
 function compareAddress() {
   if (chosen.size !== 2) return null;
   const [baseline, candidate] = [...chosen.values()].sort(
-    (a, b) => b.is_baseline - a.is_baseline || new Date(a.started_at) - new Date(b.started_at),
+    (a, b) => b.is_baseline - a.is_baseline || Date.parse(a.started_at) - Date.parse(b.started_at),
   );
   return address.link("compare", { baseline: baseline.id, candidate: candidate.id });
 }

@@ -1,0 +1,1 @@
+"""Records ONNX Runtime sessions under the names of the torch modules that they came from."""

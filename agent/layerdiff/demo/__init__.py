@@ -1,1 +1,0 @@
-"""`layerdiff demo`: a real model, a planted fault, the dashboard."""

@@ -1,0 +1,1 @@
+"""Probes that copy rows out of a CUDA graph."""

@@ -1,0 +1,1 @@
+"""`layerdiff check`: drives a serving engine, and judges it against its checkpoint."""

@@ -1,0 +1,1 @@
+"""From the tensors with too much error to the modules at fault."""

@@ -1,0 +1,1 @@
+"""Independent tests of whether a tensor has more error than was predicted."""

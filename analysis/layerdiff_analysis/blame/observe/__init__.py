@@ -1,0 +1,1 @@
+"""What each row shows, before any model of noise is applied."""

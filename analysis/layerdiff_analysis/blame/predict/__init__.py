@@ -1,0 +1,1 @@
+"""The error that healthy code would give each row."""

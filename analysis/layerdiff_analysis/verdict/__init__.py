@@ -1,0 +1,1 @@
+"""Stage 5: the reasons for a verdict, which `layerdiff_core.models.verdict` decides from."""

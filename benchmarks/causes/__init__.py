@@ -1,0 +1,1 @@
+"""How often `isolate` names the cause of a fault."""

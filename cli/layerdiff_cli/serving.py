@@ -1,0 +1,70 @@
+"""What the server's verbs share."""
+
+import argparse
+import gc
+import logging
+import signal
+import threading
+from importlib import import_module
+
+from layerdiff_core.config.typed_text import SettingError, clean, parse_age, parse_size
+from layerdiff_core.errors import LayerdiffError
+from layerdiff_core.models.api import Retention
+
+_OBJECTS_BETWEEN_COLLECTIONS = 5000
+
+
+def add_retention(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--max-age", metavar="AGE", help="delete runs that have been silent for longer: 12h, 30d"
+    )
+    parser.add_argument(
+        "--max-size", metavar="SIZE", help="delete the oldest runs until the rest fit: 50GB"
+    )
+
+
+def retention(args: argparse.Namespace) -> Retention | None:
+    if args.max_age is None and args.max_size is None:
+        return None
+    return Retention(
+        max_age_seconds=None if args.max_age is None else _age(args.max_age),
+        max_bytes=None if args.max_size is None else _size(args.max_size),
+    )
+
+
+def log_to_stderr(*, requests: bool = False) -> None:
+    # Leave the root logger alone: httpx would log the webhook's address, which is often a secret.
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    for name, level in (("layerdiff", logging.INFO), ("uvicorn", logging.WARNING)):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(level)
+    logging.getLogger("layerdiff.access").disabled = not requests
+
+
+def _age(text: str) -> float:
+    try:
+        return parse_age(text, months_are_usual=True)
+    except SettingError as error:
+        raise LayerdiffError(f"--max-age {text!r} is not an age. {error}") from None
+
+
+def _size(text: str) -> int:
+    try:
+        return min(parse_size(clean(text)), 1 << 52)
+    except SettingError as error:
+        raise LayerdiffError(f"--max-size {text!r} is not a size. {error}") from None
+
+
+def stop_on_sigterm() -> None:
+    """Take SIGTERM like Ctrl-C, so that leases are handed back and the exit code is 0."""
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def prepare_to_compare() -> None:
+    """Import the analysis now, and freeze the heap so that each collection skips those modules."""
+    import_module("layerdiff_analysis.comparison")
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

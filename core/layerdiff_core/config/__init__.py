@@ -1,0 +1,1 @@
+"""Settings, and the syntaxes that people type into them."""

@@ -1,0 +1,1 @@
+"""Frames, rows and the files that hold them. docs/format.md describes the bytes."""

@@ -1,0 +1,1 @@
+"""The typed bodies that the agent, the server and the client exchange."""

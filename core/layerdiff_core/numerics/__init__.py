@@ -1,0 +1,1 @@
+"""Formulas and number formats that comparisons and in-process checks share."""

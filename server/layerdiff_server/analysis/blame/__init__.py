@@ -1,1 +1,0 @@
-"""Stage 4: which modules add more error than noise explains."""

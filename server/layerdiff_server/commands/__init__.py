@@ -1,1 +1,0 @@
-"""The verbs of the command line that need the server package."""

@@ -1,0 +1,2 @@
+// Plotly's bundle is a classic script, which sets this.
+declare var Plotly: any;

@@ -1,0 +1,1 @@
+"""The tokens and sessions that open the store."""

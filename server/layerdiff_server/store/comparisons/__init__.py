@@ -1,0 +1,1 @@
+"""Comparisons and audits: their queue, and what they found."""

@@ -1,0 +1,1 @@
+"""Removing old runs and frames, and keeping the evidence of findings."""
