@@ -1,7 +1,7 @@
 """The FastAPI application."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import anyio
 from fastapi import FastAPI
@@ -26,6 +26,8 @@ from layerdiff_server.api.web.guards import Guards
 from layerdiff_server.api.web.login import Login
 from layerdiff_server.api.web.observe import Observe
 from layerdiff_server.api.web.problems import handle_errors
+from layerdiff_server.dashboard import assets
+from layerdiff_server.errors import UnavailableError
 from layerdiff_server.jobs.comparer import WAITING_REQUESTS
 from layerdiff_server.services import Services
 from layerdiff_server.store.access.tokens import Gate
@@ -66,6 +68,16 @@ def create_app(services: Services, admin_token: str, prefix: str = "") -> FastAP
     app.add_middleware(Addresses, prefix=prefix)
     app.add_middleware(Observe, metrics=services.metrics)
     return app
+
+
+def warm_up(app: FastAPI) -> None:
+    """Do now what the first visitor would wait for. FastAPI builds a route at its first try."""
+    nowhere = {"type": "http", "method": "GET", "path": "/nowhere", "headers": []}
+    for route in app.routes:
+        route.matches(dict(nowhere))
+    with suppress(UnavailableError):  # without Plotly the API still works, and the pages say so
+        for path in assets.files():
+            assets.compressed(path)
 
 
 @asynccontextmanager

@@ -22,7 +22,7 @@ def test_a_link_with_a_token_signs_in_and_shows_where_the_error_starts(context, 
         response = page.goto(f"{address}&token={site.token}")
         assert page.url == address
         policy = response.headers["content-security-policy"]
-        assert re.search(r"script-src 'self' 'sha256-[^']+';", policy)  # the import map
+        assert "script-src 'self';" in policy
         assert CULPRIT in page.locator("#culprits").inner_text()
         expect(page.locator("#verdict")).to_contain_text("Regression")
 
@@ -35,6 +35,16 @@ def test_a_link_with_a_token_signs_in_and_shows_where_the_error_starts(context, 
         expect(page.locator(".kl-label")).to_be_visible()
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
         assert faults == []
+
+
+def test_the_verdict_does_not_wait_for_plotly(page):
+    held = []
+    page.route("**/plotly.min.js", lambda route: held.append(route))
+    page.goto(BROKEN, wait_until="commit")
+    expect(page.locator("#culprits")).to_contain_text(CULPRIT)
+    assert page.evaluate("typeof Plotly") == "undefined"
+    page.unroute_all()
+    drawn(page)
 
 
 def test_every_choice_is_in_the_address_and_comes_back_from_it(page):

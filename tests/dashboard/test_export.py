@@ -19,13 +19,13 @@ from tests.support.heatmaps import row_names, trace
 PAIR = {"baseline": "base", "candidate": "broken"}
 PIECES = [*"*?[]{}!&,;:=-. ", "layers", "class", "mlp", "3", "14", "0-9", "..", "linear", "*."]
 
-_FILTER = """async ([texts, modules]) => {
-  const { moduleFilter } = await import("pages/compare/rules.js");
+_FILTER = """([texts, modules]) => {
+  const { moduleFilter } = $modules["pages/compare/rules.js"];
   return texts.map(moduleFilter).map((chooses) =>
     modules.flatMap((module, place) => chooses(...module) ? place : []));
 }"""
-_REGROUP = """async (queries) => {
-  const { regroup } = await import("pages/compare/regroup.js");
+_REGROUP = """(queries) => {
+  const { regroup } = $modules["pages/compare/regroup.js"];
   const { report, heatmaps } = JSON.parse(document.getElementById("saved").textContent);
   const classes = new Map(report.layers.map((layer) => [layer.module, layer.cls]));
   return JSON.stringify(queries.map((query) => {

@@ -74,8 +74,8 @@ def test_the_page_rounds_as_the_terminal_does(page):
     metrics = ["rel_l2", "own_error", "gain", "snr_db", "cosine", "kl", "harm", "top1"]
     cases = [[value, "exact", metric] for metric in metrics for value in values]
     page.goto("./")
-    script = """async cases => {
-      const { measured } = await import("lib/format.js");
+    script = """cases => {
+      const { measured } = $modules["lib/format.js"];
       return cases.map((each) => measured(...each).replace("×", "x"));
     }"""
     expected = [marked(metric, value, "exact") for value, _, metric in cases]

@@ -5,8 +5,10 @@ import re
 import httpx
 import pytest
 
-from layerdiff_server.dashboard import assets
+from layerdiff_server.dashboard import assets, plotly_bundle
+from layerdiff_server.dashboard.linking import needed
 from layerdiff_server.dashboard.recent import Recent
+from tests.support.heatmaps import drawn
 
 PAIR = {"baseline": "base", "candidate": "broken"}
 
@@ -30,13 +32,30 @@ def test_a_page_loads_only_its_own_files_which_browsers_may_keep(site):
 
 
 def test_every_script_is_used_and_none_writes_markup():
-    scripts = {path for path in assets.files() if path.endswith(".js")} - {assets.PLOTLY}
-    entries = [path for path in scripts if path.endswith(("/page.js", "/exported.js"))]
-    used = {each for path in scripts for each in re.findall(r' from "(.+)";', assets.text(path))}
-    assert used <= set(assets.modules())
-    assert scripts - used - set(entries) == {"first-paint.js"}
+    sources = assets.sources()
+    scripts = {path for path in sources if path.endswith(".js")}
+    used = {each for entry in scripts & set(assets.files()) for each in needed(entry, sources)}
+    assert used == scripts
     writes_markup = re.compile(r"innerHTML|outerHTML|insertAdjacentHTML|document\.write")
-    assert [path for path in scripts if writes_markup.search(assets.text(path))] == []
+    assert [path for path in scripts if writes_markup.search(sources[path])] == []
+
+
+def test_plotly_is_cut_to_the_traces_that_the_pages_draw(page):
+    page.goto("compare?baseline=base&candidate=broken")
+    drawn(page)
+    assert set(page.evaluate("Object.keys(Plotly.PlotSchema.get().traces)")) == {
+        "scatter",
+        *plotly_bundle.TRACES,
+    }
+    served = assets.files()[assets.PLOTLY]
+    assert len(served) < len(plotly_bundle.installed()) / 3
+    assert b"Licensed under the MIT license" in served and b"Bundled license" in served
+
+
+@pytest.mark.parametrize("landmark", [b".register([", b'name:"heatmap"', b'{"use strict";'])
+def test_a_bundle_of_another_shape_is_served_whole(landmark):
+    bundle = plotly_bundle.installed().replace(landmark, landmark.upper())
+    assert plotly_bundle.trimmed(bundle) is bundle
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import uvicorn
 
-    from layerdiff_server.app import create_app
+    from layerdiff_server.app import create_app, warm_up
     from layerdiff_server.services import Services
     from layerdiff_server.store.access.admin_token import admin_token
     from layerdiff_server.store.store import Store
@@ -64,6 +64,7 @@ def run(args: argparse.Namespace) -> int:
         spool.write_atomically(url_file, url.encode())  # for the links that commands print
         cleanup.callback(spool.remove, url_file)
         with suppress(KeyboardInterrupt):
+            warm_up(app)
             serving.prepare_to_compare()
             services.start_intake()
             if not args.no_worker:

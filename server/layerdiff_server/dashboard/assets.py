@@ -1,27 +1,39 @@
-"""The dashboard's own files, and Plotly's bundle from the installed package."""
+"""The files that the pages load, made from those in `static/` and from Plotly's bundle."""
 
-import json
-from base64 import b64encode
-from collections.abc import Callable
+import gzip
 from functools import cache
 from hashlib import sha256
-from importlib.util import find_spec
 from pathlib import Path
 
-from layerdiff_server.errors import UnavailableError
+from layerdiff_server.dashboard import plotly_bundle
+from layerdiff_server.dashboard.linking import linked
 
 PLOTLY = "plotly.min.js"
-STYLES = [f"css/{name}.css" for name in ("theme", "base", "controls", "cards", "heatmap")]
+STYLES = "styles.css"
 
 _STATIC = Path(__file__).with_name("static")
+_STYLE_ORDER = ("theme", "base", "controls", "cards", "heatmap")
+_MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+
+
+def sources() -> dict[str, str]:
+    """By path. A script is imported by this bare name."""
+    found = (path for path in sorted(_STATIC.rglob("*")) if path.suffix in _MEDIA_TYPES)
+    return {path.relative_to(_STATIC).as_posix(): path.read_text("utf-8") for path in found}
 
 
 @cache
 def files() -> dict[str, bytes]:
     """By path. A request can only name a key of this table, never a place on disk."""
-    own = [path for path in sorted(_STATIC.rglob("*")) if path.suffix in (".js", ".css", ".svg")]
-    table = {path.relative_to(_STATIC).as_posix(): path.read_bytes() for path in own}
-    return {**table, PLOTLY: _plotly_bundle().read_bytes()}
+    own = sources()
+    entries = [path for path in own if path.endswith(("/page.js", "/exported.js"))]
+    texts = {
+        **{path: own[path] for path in ("first-paint.js", "icon.svg")},
+        **{path: linked(path, own) for path in entries},
+        STYLES: "".join(own[f"css/{name}.css"] for name in _STYLE_ORDER),
+    }
+    plotly = plotly_bundle.trimmed(plotly_bundle.installed())
+    return {**{path: text.encode() for path, text in texts.items()}, PLOTLY: plotly}
 
 
 @cache
@@ -30,27 +42,10 @@ def version() -> str:
     return sha256(b"".join(files().values())).hexdigest()[:12]
 
 
-def text(path: str) -> str:
-    return files()[path].decode().replace("\r\n", "\n")
+@cache
+def compressed(path: str) -> bytes:
+    return gzip.compress(files()[path], 1)
 
 
-def modules(*folders: str) -> list[str]:
-    """The JavaScript modules in these folders, or in any. Each is imported by this bare name."""
-    found = (path for path in files() if "/" in path and path.endswith(".js"))
-    return [path for path in found if path.startswith(folders or "")]
-
-
-def import_map(address_of: Callable[[str], str]) -> str:
-    return json.dumps({"imports": {path: address_of(path) for path in modules()}})
-
-
-def script_hash(source: str) -> str:
-    """The source expression with which a content security policy allows this inline script."""
-    return f"'sha256-{b64encode(sha256(source.encode()).digest()).decode()}'"
-
-
-def _plotly_bundle() -> Path:
-    spec = find_spec("plotly")  # importing it would be slow, and only its bundle is used
-    if spec is None or spec.origin is None:
-        raise UnavailableError('The pages need Plotly. Run `pip install "layerdiff[server]"`.')
-    return Path(spec.origin).with_name("package_data") / PLOTLY
+def media_type(path: str) -> str:
+    return _MEDIA_TYPES[Path(path).suffix]

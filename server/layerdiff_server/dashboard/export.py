@@ -21,7 +21,10 @@ router = APIRouter()
 
 _VIEW = {"metric", "error", "view", "fold", "flip", "modules", "x", "y"}
 _TOKEN_FILTERS = {"request", "phase", "rank", "context"}
-_ENTRY = "pages/compare/exported.js"
+_POLICY = (
+    "default-src 'none'; script-src data:; style-src 'unsafe-inline'; img-src data:; "
+    "base-uri 'none'; form-action 'none'"
+)
 _CELLS = 60_000  # in each saved heatmap, which keeps the file small enough to attach to a ticket
 _LEAST_COLUMNS, _MOST_COLUMNS, _MOST_ROWS = 24, 300, 2000
 
@@ -74,36 +77,25 @@ def _document(compared: Compared, query: GridQuery) -> str:
         "filters": query.model_dump(include=_TOKEN_FILTERS, exclude_defaults=True),
     }
     data = to_json(saved, inf_nan_mode="null").decode().replace("<", "\\u003c")
-    imports = assets.import_map(lambda path: _script_url(assets.text(path)))
-    start = f'import "{_ENTRY}";'
-    hashes = " ".join(map(assets.script_hash, (imports, start)))
-    policy = (
-        f"default-src 'none'; script-src data: {hashes}; style-src 'unsafe-inline'; "
-        "img-src data:; base-uri 'none'; form-action 'none'"
-    )
     return f"""<!doctype html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="{policy}">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>layerdiff</title>
-<link rel="icon" href="data:image/svg+xml;base64,{_base64(assets.files()["icon.svg"])}">
-<style>{"".join(map(assets.text, assets.STYLES))}</style>
-<script src="{_script_url(assets.text("first-paint.js"))}"></script>
-<script type="importmap">{imports}</script>
+<link rel="icon" href="{_inline("icon.svg")}">
+<style>{assets.files()[assets.STYLES].decode()}</style>
+<script src="{_inline("first-paint.js")}"></script>
+<link id="plotly" href="{_inline(assets.PLOTLY)}">
 </head>
 <body>
 <script type="application/json" id="saved">{data}</script>
-<script src="{_script_url(assets.text(assets.PLOTLY))}"></script>
-<script type="module">{start}</script>
+<script src="{_inline("pages/compare/exported.js")}"></script>
 </body>
 </html>"""
 
 
-def _script_url(source: str) -> str:
-    return f"data:text/javascript;charset=utf-8;base64,{_base64(source.encode())}"
-
-
-def _base64(content: bytes) -> str:
-    return base64.b64encode(content).decode()
+def _inline(path: str) -> str:
+    content = base64.b64encode(assets.files()[path]).decode()
+    return f"data:{assets.media_type(path)};charset=utf-8;base64,{content}"

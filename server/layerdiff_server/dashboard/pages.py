@@ -24,7 +24,7 @@ router = APIRouter()
 
 # Plotly writes inline styles, and draws heatmaps as data: images.
 _POLICY = (
-    "default-src 'none'; script-src 'self' {imports}; style-src 'self' 'unsafe-inline'; "
+    "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; "
     "img-src 'self' data:; connect-src 'self'; form-action 'self'; base-uri 'none'; "
     "frame-ancestors 'none'"
 )
@@ -62,10 +62,8 @@ def _page(name: str) -> Callable[[Request, Reader, During], Response]:
         if changes := _settled(request, ctx, window):
             kept = [item for item in request.query_params.multi_items() if item[0] not in changes]
             return RedirectResponse(f"?{urlencode([*changes.items(), *kept], safe=':')}", 303)
-        modules = assets.modules("lib/", "parts/", "heatmap/", f"pages/{name}/")
-        head = "".join(f'<link rel="modulepreload" href="{_static(path)}">' for path in modules)
         entry = _static(f"pages/{name}/page.js")
-        head += f'\n<script type="module" src="{entry}"></script>'
+        head = f'<script defer src="{entry}"></script>'
         if name != "runs":
             head += (
                 f'\n<link id="plotly" rel="preload" as="script" href="{_static(assets.PLOTLY)}">'
@@ -102,10 +100,8 @@ def _settled(request: Request, ctx: Context, window: Window) -> dict[str, str]:
 
 
 def _document(request: Request, head: str, body: str, status: int = 200) -> Response:
-    styles = "".join(f'<link rel="stylesheet" href="{_static(path)}">' for path in assets.STYLES)
     # Relative addresses fail under a prefix with no final slash. first-paint.js adds the slash.
     root = escape(request.scope["root_path"])
-    imports = assets.import_map(lambda path: f"./{_static(path)}")
     content = f"""<!doctype html>
 <html lang="en">
 <head>
@@ -114,14 +110,12 @@ def _document(request: Request, head: str, body: str, status: int = 200) -> Resp
 <title>layerdiff</title>
 <link rel="icon" href="{_static("icon.svg")}">
 <script src="{root + "/" if root else ""}{_static("first-paint.js")}" data-root="{root}"></script>
-{styles}
-<script type="importmap">{imports}</script>
+<link rel="stylesheet" href="{_static(assets.STYLES)}">
 {head}
 </head>
 {body}
 </html>"""
-    policy = _POLICY.format(imports=assets.script_hash(imports))
-    headers = {"Content-Security-Policy": policy, "Cache-Control": "no-store"}
+    headers = {"Content-Security-Policy": _POLICY, "Cache-Control": "no-store"}
     return HTMLResponse(content, status, headers)
 
 

@@ -62,6 +62,12 @@ function present(children) {
   return children.flat(Infinity).filter((child) => child != null && child !== false);
 }
 
+/** Resolves once what is on the page has been shown. A hidden tab shows nothing, and goes on. */
+export const painted = () =>
+  new Promise((resolve) =>
+    document.hidden ? resolve(null) : requestAnimationFrame(() => setTimeout(resolve)),
+  );
+
 export function debounce(action, milliseconds) {
   let timer;
   return (...args) => {

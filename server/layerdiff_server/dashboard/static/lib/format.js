@@ -1,6 +1,6 @@
 // Numbers, times and names as they are read.
 
-const ALL = { maximumFractionDigits: 20 };
+const grouped = new Intl.NumberFormat("en-US", { maximumFractionDigits: 20 }).format;
 const wholeDigits = (size) => String(Math.floor(size)).length;
 
 // These round as layerdiff_core.render.numbers does, and a test compares the two.
@@ -11,7 +11,7 @@ export function number(value, digits = 3) {
   const text =
     size !== 0 && (size < 1e-3 || size >= 1e6)
       ? value.toExponential(digits - 1).replace(/\.?0*e\+?/, "e")
-      : Number(value.toPrecision(Math.max(digits, wholeDigits(size)))).toLocaleString("en-US", ALL);
+      : grouped(Number(value.toPrecision(Math.max(digits, wholeDigits(size)))));
   return text.replaceAll("-", "−");
 }
 
@@ -22,7 +22,7 @@ export function percent(share) {
 }
 
 export const errorPercent = (error) => `${number(error * 100, 2)}%`;
-export const count = (value) => value.toLocaleString("en-US");
+export const count = (value) => grouped(value);
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
 // A bound is a lower one, but for the metrics that fall as the error grows.

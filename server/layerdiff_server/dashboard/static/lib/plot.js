@@ -1,4 +1,5 @@
 // Plotly, in the page's theme.
+import { painted } from "lib/dom.js";
 import { RETRY } from "lib/poll.js";
 import { color, onThemeChange } from "lib/theme.js";
 
@@ -11,7 +12,6 @@ export function plain(text) {
 let loading = null;
 export function loadPlotly() {
   loading ??= new Promise((resolve) => {
-    if (window.Plotly) return resolve(null);
     const script = document.createElement("script");
     script.src = document.getElementById("plotly").getAttribute("href");
     script.onload = resolve;
@@ -19,7 +19,7 @@ export function loadPlotly() {
       loading = null;
       setTimeout(() => resolve(loadPlotly()), RETRY);
     };
-    setTimeout(() => document.head.append(script), 30);
+    painted().then(() => document.head.append(script));
   });
   return loading;
 }
@@ -52,10 +52,14 @@ export function logAxis(values, title) {
 /** The same for relative errors, which are written as percentages. */
 export const errorAxis = (values, title) => ({ ...logAxis(values, title), tickformat: ".2~p" });
 
-/** Marker sizes for a line. A point between two gaps has no line, so it always gets a marker. */
-export function markerSizes(values, mostMarked, size = 4) {
+/** The markers of a line. A point between two gaps has no line, so it always gets one. */
+export function lineMarkers(values, mostMarked, size = 4) {
   const isAlone = (place) => values[place - 1] == null && values[place + 1] == null;
-  return values.map((_, place) => (isAlone(place) ? 6 : values.length <= mostMarked ? size : 0));
+  const usual = values.length <= mostMarked ? size : 0;
+  const sizes = values.map((value, place) => (value != null && isAlone(place) ? 6 : usual));
+  // Plotly makes an element even for a marker of no size.
+  const mode = sizes.some(Boolean) ? "lines+markers" : "lines";
+  return { mode, marker: { size: sizes, opacity: 1, line: { width: 0 } } };
 }
 
 const figures = new Map();

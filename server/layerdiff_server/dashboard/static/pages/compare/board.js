@@ -3,7 +3,7 @@ import { AUDITED_STATES, COMPARED_STATES } from "heatmap/cells.js";
 import { createToolbar } from "heatmap/toolbar.js";
 import { createHeatmap, GRID_PARAMETERS } from "heatmap/view.js";
 import * as address from "lib/address.js";
-import { breakable, el, fill } from "lib/dom.js";
+import { breakable, el, fill, painted } from "lib/dom.js";
 import { commit, moduleName } from "lib/format.js";
 import {
   coverageCard,
@@ -106,6 +106,7 @@ export function createBoard({ is_audit }, { load, loadCell = null, moduleAddress
     if (!view.has_heatmap) fill(mapCard, nothingCompared(report));
     else if (!heatmap.node.isConnected) fill(mapCard, about, toolbar.node, heatmap.node);
     await heatmap.refresh();
+    await painted(); // the other charts must not hold up the heatmap
     await drawHarm(harmChart, report, open);
     if (!depthCard.hidden) await drawDepth(depth, report, open);
   }

@@ -1,7 +1,7 @@
 // Error against depth, over the band that noise explains.
 import { el } from "lib/dom.js";
 import { moduleName } from "lib/format.js";
-import { axis, draw, errorAxis, markerSizes, plain } from "lib/plot.js";
+import { axis, draw, errorAxis, lineMarkers, plain } from "lib/plot.js";
 import { color } from "lib/theme.js";
 import { layerMetric } from "parts/grades.js";
 
@@ -48,10 +48,9 @@ function figure({ layers, culprits }) {
     y,
     name,
     text,
-    mode: "lines+markers",
     hoverinfo: "text",
     line: { color: color(shade), width },
-    marker: { size: markerSizes(y, 40), opacity: 1, line: { width: 0 } },
+    ...lineMarkers(y, 40),
   });
   const points = (name, indices, y, marker) =>
     indices.length > 0 && {

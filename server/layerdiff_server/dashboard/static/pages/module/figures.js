@@ -1,7 +1,7 @@
 // The module page's charts along the tokens. `at` is the place of the chosen token.
 import { COMPARED_STATES, STATE } from "heatmap/cells.js";
 import * as format from "lib/format.js";
-import { axis, errorAxis, markerSizes, plain } from "lib/plot.js";
+import { axis, errorAxis, lineMarkers, plain } from "lib/plot.js";
 import { color, colors } from "lib/theme.js";
 
 const TICKS = 8;
@@ -17,9 +17,8 @@ function line(series, name, values, style, shown = (value) => format.number(valu
   return {
     name,
     y: values,
-    mode: "lines+markers",
     line: { width: 1.5, ...style },
-    marker: { size: markerSizes(values, 80), opacity: 1, line: { width: 0 } },
+    ...lineMarkers(values, 80),
     hoverinfo: "text",
     text: series.tokens.map((t, i) => `${caption(t)}<br>${name} ${shown(values[i])}`),
   };

@@ -2,7 +2,7 @@
 import * as address from "lib/address.js";
 import * as api from "lib/api.js";
 import { number, shorten } from "lib/format.js";
-import { axis, draw, markerSizes, plain } from "lib/plot.js";
+import { axis, draw, lineMarkers, plain } from "lib/plot.js";
 import { colors } from "lib/theme.js";
 import { multiple } from "parts/controls.js";
 
@@ -24,9 +24,8 @@ export function drawCurves(node, curves, { x, y, xName = null, sign = "", onClic
       y: curve.y,
       name: plain(shorten(curve.run, 40)),
       hoverinfo: "text",
-      mode: "lines+markers",
       line: { width: 1.5, color: palette[index % palette.length] },
-      marker: { size: markerSizes(curve.y, 80, 5), opacity: 1, line: { width: 0 } },
+      ...lineMarkers(curve.y, 80, 5),
       text: curve.x.map((place, i) =>
         [curve.run, xName?.(place) ?? `step ${place}`, sign + number(curve.y[i], 4)]
           .map(plain)
