@@ -139,6 +139,24 @@ def test_reordered_queries_and_keys_are_no_fault_and_hide_none(record, compare, 
     assert blamed(compare())[0] == "model.layers.0.self_attn.q_proj"
 
 
+def test_an_extra_output_that_nothing_reads_is_not_excused_as_reordered(record, compare):
+    def with_weights(order):
+        model = tiny.llama()
+        attention = model.model.layers[1].self_attn
+        forward = attention.forward
+
+        def returning_weights(*args, **kwargs):
+            result = forward(*args, **kwargs)[0]
+            return result, order(result.sign())
+
+        attention.forward = returning_weights
+        return model
+
+    record("a", with_weights(lambda weights: weights), run)
+    record("b", with_weights(lambda weights: weights.flip(-1)), run)
+    assert blamed(compare()) == ["model.layers.1.self_attn"]
+
+
 @pytest.mark.slow
 def test_reordered_neurons_are_no_fault_and_are_not_grafted():
     baseline = tiny.llama(num_hidden_layers=2)

@@ -41,6 +41,7 @@ def mark_reordered(
     fits = _fits(matches, ours, theirs)
     far = {site for site, own in fits.items() if any(fit.error > _FAR for fit in own)}
     far -= {site for site in far if any(twin.key in grafted for twin in (site, *site.twins))}
+    far -= {site for site in far if _is_by_product(site, far)}
     if not far:
         return
     results = _Results(matches, fits, far)
@@ -116,6 +117,17 @@ class _Results:
             if found := self._mains.get((call.key.root, path)):
                 return found
         return None
+
+
+def _is_by_product(site: TensorSite, far: set[TensorSite]) -> bool:
+    """Whether it is an extra output, such as attention weights, that no module reads.
+
+    A right result further on then says nothing about it. The exception is a module whose main
+    output is reordered too, as when one projection returns queries and keys.
+    """
+    places = (site, *site.twins)
+    is_unread = all(each.is_output and not each.main for each in places)
+    return is_unread and not any(s.main and s in far for each in places for s in each.call.outputs)
 
 
 def _role(site: TensorSite, block: int) -> tuple[object, ...]:
