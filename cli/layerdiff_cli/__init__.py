@@ -1,6 +1,8 @@
 """The `layerdiff` command. A verb is a module with `configure(parser)` and `run(args) -> int`."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import io
 import keyword
@@ -18,6 +20,9 @@ from layerdiff_core.notices import closest, notify
 
 ERROR = 2
 INTERRUPTED = 130
+
+_OBJECTS_BETWEEN_COLLECTIONS = 5000
+_RUN_MODELS = ("audit", "check", "isolate", "replay")
 
 # Only the chosen verb's module is imported, so no command pays for another's libraries.
 VERBS = {
@@ -64,6 +69,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # the locale may be ASCII, as over some SSH
             stream.reconfigure(errors="backslashreplace")
+    if argv is None:
+        _shorten_start_and_exit()
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except KeyboardInterrupt:
@@ -75,6 +82,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         traceback.print_exc()
         notify("This error is unexpected. Please report it with the traceback above.")
     return ERROR
+
+
+def _shorten_start_and_exit() -> None:
+    """For a process that is only this command. A short one is mostly imports."""
+    # httpx imports its own command line if it can, and rich, click and pygments with it.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    atexit.register(gc.freeze)  # the last collection then skips what is about to go anyway
+    # Imports make many objects and little garbage. A model's garbage holds tensors and cannot wait.
+    if set(sys.argv[1:2]).isdisjoint(_RUN_MODELS):
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def _dispatch(argv: list[str]) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 from layerdiff_cli import common
-from layerdiff_cli.verbs.serve import DEFAULT_PORT
+from layerdiff_cli.serving import DEFAULT_PORT
 from layerdiff_client.client import Client, window_query
 from layerdiff_client.files import replacing
 from layerdiff_client.scratch import Scratch

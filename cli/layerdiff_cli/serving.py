@@ -11,7 +11,7 @@ from layerdiff_core.config.typed_text import SettingError, clean, parse_age, par
 from layerdiff_core.errors import LayerdiffError
 from layerdiff_core.models.api import Retention
 
-_OBJECTS_BETWEEN_COLLECTIONS = 5000
+DEFAULT_PORT = 8470
 
 
 def add_retention(parser: argparse.ArgumentParser) -> None:
@@ -67,4 +67,3 @@ def prepare_to_compare() -> None:
     """Import the analysis now, and freeze the heap so that each collection skips those modules."""
     import_module("layerdiff_analysis.comparison")
     gc.freeze()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

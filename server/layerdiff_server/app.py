@@ -1,32 +1,20 @@
 """The FastAPI application."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
 
 import anyio
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI
 from fastapi_offline import FastAPIOffline
+from starlette.types import Receive, Scope, Send
 
 from layerdiff_core import __version__
-from layerdiff_server import dashboard
-from layerdiff_server.api import (
-    admin,
-    audits,
-    comparisons,
-    ingest,
-    probes,
-    projects,
-    reports,
-    results,
-    runs,
-)
 from layerdiff_server.api.routing import PROBLEMS
 from layerdiff_server.api.web.addresses import Addresses
-from layerdiff_server.api.web.guards import Guards
+from layerdiff_server.api.web.guards import Guards, IngestBudgets
 from layerdiff_server.api.web.login import Login
 from layerdiff_server.api.web.observe import Observe
 from layerdiff_server.api.web.problems import handle_errors
-from layerdiff_server.dashboard import assets
 from layerdiff_server.errors import UnavailableError
 from layerdiff_server.jobs.comparer import WAITING_REQUESTS
 from layerdiff_server.services import Services
@@ -47,20 +35,12 @@ def create_app(services: Services, admin_token: str, prefix: str = "") -> FastAP
     )
     app.state.services = services
     app.state.gate = Gate(services.store, admin_token)
-    app.state.ingest_budgets = ingest.IngestBudgets()
-    for part in (
-        ingest,
-        runs,
-        results,
-        comparisons,
-        reports,
-        audits,
-        projects,
-        admin,
-        probes,
-        dashboard,
-    ):
-        app.include_router(part.router, responses=PROBLEMS)
+    app.state.ingest_budgets = IngestBudgets()
+    if services.on_demand:
+        _add_routes_when_needed(app)
+    else:
+        for router in _routers():
+            app.include_router(router, responses=PROBLEMS)
     handle_errors(app)
     # The last one added sees a request first.
     app.add_middleware(Login)
@@ -72,12 +52,42 @@ def create_app(services: Services, admin_token: str, prefix: str = "") -> FastAP
 
 def warm_up(app: FastAPI) -> None:
     """Do now what the first visitor would wait for. FastAPI builds a route at its first try."""
+    from layerdiff_server.dashboard import assets  # as in `_routers`
+
     nowhere = {"type": "http", "method": "GET", "path": "/nowhere", "headers": []}
     for route in app.routes:
         route.matches(dict(nowhere))
     with suppress(UnavailableError):  # without Plotly the API still works, and the pages say so
         for path in assets.files():
             assets.compressed(path)
+
+
+def _routers() -> Iterator[APIRouter]:
+    """Routes are slow to build, so each group is imported in its turn. `compare` needs the first.
+
+    All the methods of one path must be in one router.
+    """
+    from layerdiff_server.api import comparisons, reports
+
+    yield from (comparisons.router, reports.router)
+    from layerdiff_server.api import admin, audits, ingest, probes, projects, results, runs
+
+    yield from (part.router for part in (ingest, runs, results, audits, projects, admin, probes))
+    from layerdiff_server import dashboard
+
+    yield dashboard.router
+
+
+def _add_routes_when_needed(app: FastAPI) -> None:
+    """Add one more router whenever no route takes a request, since a command uses only a few."""
+    routers, not_found = _routers(), app.router.default
+
+    async def add_and_retry(scope: Scope, receive: Receive, send: Send) -> None:
+        if router := next(routers, None):
+            app.include_router(router, responses=PROBLEMS)
+        await (app.router if router else not_found)(scope, receive, send)
+
+    app.router.default = add_and_retry
 
 
 @asynccontextmanager

@@ -2,6 +2,8 @@ import json
 import re
 import socket
 import stat
+import subprocess
+import sys
 
 import httpx
 import pytest
@@ -47,6 +49,23 @@ def test_serve_takes_in_the_spool_judges_runs_and_keeps_tokens_out_of_its_log(tm
         assert server.stop() == 0
         assert "GET /api/v1/runs 401" in server.log_text()
         assert server.token not in server.log_text() and "Traceback" not in server.log_text()
+
+
+def test_a_local_compare_imports_only_what_it_uses():
+    for name in ("base", "same"):
+        spool_run(settings.store_dir(), name)
+    local_client().close()  # only a new store needs Alembic
+    program = (
+        "import sys; from layerdiff_cli import main\n"
+        "code = main(); print(code, *(name for name, found in sys.modules.items() if found))"
+    )
+    command = [sys.executable, "-c", program, "compare", "base", "same"]
+    code, *loaded = subprocess.check_output(command, text=True).splitlines()[-1].split()
+    assert code == "0" and "layerdiff_analysis.comparison" in loaded
+    unused = {"torch", "alembic", "plotly", "uvicorn", "rich", "click", "layerdiff.recorder"}
+    unused |= {f"layerdiff_server.{part}" for part in ("dashboard", "api.runs", "api.ingest")}
+    assert not unused.intersection(loaded)
+    assert [name for name in loaded if ".verbs." in name] == ["layerdiff_cli.verbs.compare"]
 
 
 def test_the_local_store_needs_no_server_or_worker():

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from layerdiff_cli import common
+from layerdiff_cli.serving import DEFAULT_PORT
 from layerdiff_client import Client
 from layerdiff_core import render
 from layerdiff_core.errors import LayerdiffError
@@ -83,7 +84,6 @@ def _server(
     port: int | None, environment: dict[str, str]
 ) -> Iterator[tuple["subprocess.Popen[str]", str, str]]:
     """The process, its address and its one-time sign-in code."""
-    from layerdiff_cli.verbs.serve import DEFAULT_PORT
 
     if port is None:
         try:

@@ -14,15 +14,16 @@ from layerdiff_core.config import settings
 from layerdiff_core.errors import LayerdiffError
 from layerdiff_core.format import spool
 
-DEFAULT_PORT = 8470
-
 _SHUTDOWN_SECONDS = 5
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="the address (default: %(default)s)")
     parser.add_argument(
-        "--port", type=int, default=DEFAULT_PORT, help="0 picks a free one (default: %(default)s)"
+        "--port",
+        type=int,
+        default=serving.DEFAULT_PORT,
+        help="0 picks a free one (default: %(default)s)",
     )
     parser.add_argument("--prefix", default="", help="the path under which a proxy serves it")
     parser.add_argument(

@@ -11,14 +11,14 @@ from layerdiff_core.format import limits
 from layerdiff_core.format.frame import Name
 from layerdiff_core.models.api import ComparisonJob, ComparisonRequest, Regressions
 from layerdiff_core.models.report import Report
-from layerdiff_server.api.results import ModuleRules
 from layerdiff_server.api.routing import api_router
-from layerdiff_server.api.runs import Tags
 from layerdiff_server.api.web.dependencies import (
     During,
+    ModuleRules,
     Moment,
     Paging,
     Reader,
+    Tags,
     WithPrompts,
     parsed_options,
 )

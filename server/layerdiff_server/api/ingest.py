@@ -20,21 +20,11 @@ from layerdiff_server.store.runs.transfer import import_run
 
 router = api_router("ingest")
 
-_DECODING_THREADS = 4  # a decoded frame takes about as much memory again as its bytes
-
-
-class IngestBudgets:
-    def __init__(self) -> None:
-        self.requests = guards.Budget(guards.INGEST_REQUESTS, "frames")
-        self.bytes = guards.Budget(guards.INGEST_BYTES, "bytes of frames")
-        self.imports = guards.Budget(guards.IMPORT_REQUESTS, "imports")
-        self.threads = anyio.CapacityLimiter(_DECODING_THREADS)
-
 
 @router.post("/frames", openapi_extra={"requestBody": binary(BYTES)})
 async def send_frame(request: Request, ctx: Sender) -> Receipt:
     """Store one frame. The answer comes after the commit, and sending it again is harmless."""
-    budgets: IngestBudgets = request.app.state.ingest_budgets
+    budgets: guards.IngestBudgets = request.app.state.ingest_budgets
     with ExitStack() as borrowed:
         borrowed.enter_context(budgets.requests.borrow())
         # Borrowing a known size at once keeps large frames from starving one another halfway.

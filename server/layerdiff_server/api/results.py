@@ -22,13 +22,18 @@ from layerdiff_core.models.api import (
 from layerdiff_core.models.verdict import decide
 from layerdiff_server.api.routing import BYTES, api_router, binary
 from layerdiff_server.api.run_results import checks, gradients, tensors
-from layerdiff_server.api.web.dependencies import During, Paging, PromptReader, Reader, RunInPath
+from layerdiff_server.api.web.dependencies import (
+    During,
+    ModuleRules,
+    Paging,
+    PromptReader,
+    Reader,
+    RunInPath,
+)
 from layerdiff_server.store.runs.frames import events
 from layerdiff_server.store.runs.projects import get_project
 
 router = api_router("results")
-
-ModuleRules = Annotated[str | None, Query(description="Rules, as in LAYERDIFF_INCLUDE.")]
 
 
 @router.get("/runs/{run}/health")

@@ -21,15 +21,11 @@ from layerdiff_server.api.web.dependencies import (
     Reader,
     RunInPath,
     SenderOrReader,
+    Tags,
 )
 from layerdiff_server.store.runs import frames, listing, runs, transfer
 
 router = api_router("runs")
-
-Tags = Annotated[
-    list[Name],
-    Query(default_factory=list, max_length=limits.TAGS, description="Runs with all of these."),
-]
 
 
 @router.get("/runs")

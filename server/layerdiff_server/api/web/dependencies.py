@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, ValidationError
 
 from layerdiff_core.config.rules import Rules
 from layerdiff_core.config.typed_text import is_age, parse_age
+from layerdiff_core.format import limits
 from layerdiff_core.format.frame import Name
 from layerdiff_core.models.api import ComparisonJob, ComparisonRequest, Scope
 from layerdiff_core.models.prompts import without_prompts
@@ -198,6 +199,13 @@ WithPrompts = Annotated[bool, Depends(_with_prompts)]
 RunInPath = Annotated[
     str, Path(description="A name, with `/` written as `%2F`, or an id.", max_length=1_000)
 ]
+
+
+Tags = Annotated[
+    list[Name],
+    Query(default_factory=list, max_length=limits.TAGS, description="Runs with all of these."),
+]
+ModuleRules = Annotated[str | None, Query(description="Rules, as in LAYERDIFF_INCLUDE.")]
 
 
 def _age_as_time(text: object) -> object:

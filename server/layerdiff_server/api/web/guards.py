@@ -19,6 +19,7 @@ INGEST_REQUESTS = 128
 INGEST_BYTES = 2 * limits.FRAME_BYTES
 IMPORT_REQUESTS = 4
 SILENCE_SECONDS = 60
+_DECODING_THREADS = 4  # a decoded frame takes about as much memory again as its bytes
 
 _BODY_LIMITS = {
     "/api/v1/frames": limits.FRAME_BYTES,
@@ -42,6 +43,14 @@ class Budget:
             yield
         finally:
             self._free += amount
+
+
+class IngestBudgets:
+    def __init__(self) -> None:
+        self.requests = Budget(INGEST_REQUESTS, "frames")
+        self.bytes = Budget(INGEST_BYTES, "bytes of frames")
+        self.imports = Budget(IMPORT_REQUESTS, "imports")
+        self.threads = anyio.CapacityLimiter(_DECODING_THREADS)
 
 
 class Guards:

@@ -11,7 +11,6 @@ from starlette.requests import ClientDisconnect
 
 from layerdiff_core.errors import FrameError, FrameTooLargeError, LayerdiffError
 from layerdiff_core.models.api import Problem
-from layerdiff_server.dashboard import sign_in_page
 from layerdiff_server.errors import NotFoundError, RequestError, SupersededError
 from layerdiff_server.jobs.loop import log
 from layerdiff_server.store.db.database import storable
@@ -35,6 +34,8 @@ def problem(request: Request, status: int, message: str, is_missing: bool = Fals
     message, headers = storable(message), _HEADERS.get(status, {})
     if is_page(request) and "text/html" in request.headers.get("accept", ""):
         if status in (401, 403):  # another token may do
+            from layerdiff_server.dashboard import sign_in_page
+
             return sign_in_page(request, message, status)
         page = _PAGE.format(message=escape(message), root=escape(request.scope["root_path"]))
         return HTMLResponse(
@@ -62,13 +63,8 @@ def answer_error(request: Request, error: Exception) -> Response:
 
 
 def handle_errors(app: FastAPI) -> None:
-    for kind in (
-        LayerdiffError,
-        RequestValidationError,
-        HTTPException,
-        ClientDisconnect,
-        Exception,
-    ):
+    kinds = LayerdiffError, RequestValidationError, HTTPException, ClientDisconnect, Exception
+    for kind in kinds:
         app.add_exception_handler(kind, answer_error)
 
 
