@@ -72,6 +72,22 @@ def test_the_first_nan_is_the_earliest_module_of_the_earliest_step():
     assert subject.sheet.columns[subject.marked_token]["position"] == 8
 
 
+@pytest.mark.parametrize(
+    ("faults", "expected"),
+    [
+        ({"head": -np.inf}, set()),  # a banned token
+        ({"blocks.13.attention": -np.inf}, {"blocks.13.attention", "blocks.13.mlp", "blocks.13"}),
+    ],
+)
+def test_minus_infinity_is_marked_where_health_takes_it_for_no_mask(faults, expected):
+    frames = list(block_frames("low", {m: set_element(3, 0, v) for m, v in faults.items()}))
+    subject = scanned(frames).subject
+    planes = {m: module_planes(subject.sheet, m, ["nonfinite"]) for m in subject.sheet.modules}
+    assert {m for m, p in planes.items() if (p["state"] == CellState.NONFINITE).any()} == expected
+    assert {m for m, p in planes.items() if p["nonfinite"].any()} == expected
+    assert set(subject.marked) == expected & set(faults)
+
+
 def test_a_scan_goes_on_where_it_stopped_and_takes_late_frames_in_order(monkeypatch):
     monkeypatch.setattr(scanning, "_BATCH_BYTES", 1)
     first, late, *rest = block_frames("growing")

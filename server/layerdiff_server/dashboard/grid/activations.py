@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from layerdiff_analysis.health.flow import Made, flow_of
+from layerdiff_analysis.health.masks import meaning_of
 from layerdiff_analysis.read.sites import entries_and_exits
 from layerdiff_analysis.tile import COLUMN, CellState
 from layerdiff_core.records import UNMAPPED, Layout, Pass, TokenFlag
@@ -21,6 +24,7 @@ RequestNamer = Callable[[Pass], Sequence[str]]  # gives the request of each sequ
 class Outputs:
     """Where a layout keeps each call's main output, with one entry for each segment."""
 
+    layout: Layout
     classes: dict[str, str]  # by module, in order of completion
     unmapped: set[str]  # modules whose rows belong to no token
     call_modules: Indices
@@ -28,7 +32,11 @@ class Outputs:
     row_starts: Indices
     axes: Indices
     widths: Array
-    logits: Array
+    tensors: Indices
+
+    @cached_property
+    def flow(self) -> dict[int, Made]:
+        return flow_of(self.layout)
 
 
 def main_outputs(layout: Layout) -> Outputs:
@@ -36,7 +44,7 @@ def main_outputs(layout: Layout) -> Outputs:
     unmapped: set[str] = set()
     modules: dict[str, int] = {}
     call_modules, call_starts = [], []
-    segments: list[tuple[int, int, int, bool]] = []
+    segments: list[tuple[int, int, int, int]] = []
     for number, is_exit in entries_and_exits(layout):
         if not (is_exit and (call := layout.calls[number]).outputs):
             continue
@@ -51,11 +59,12 @@ def main_outputs(layout: Layout) -> Outputs:
         call_starts.append(len(segments))
         start = int(layout.row_starts[tensor])
         segments += [
-            (start + index * spec.rows, spec.axis, segment.width, spec.logits)
+            (start + index * spec.rows, spec.axis, segment.width, tensor)
             for index, segment in enumerate(spec.segments)
         ]
-    row_starts, axes, widths, logits = np.array(segments, np.intp).reshape(-1, 4).T
+    row_starts, axes, widths, tensors = np.array(segments, np.intp).reshape(-1, 4).T
     return Outputs(
+        layout=layout,
         classes=classes,
         unmapped=unmapped,
         call_modules=np.array(call_modules, np.intp),
@@ -63,7 +72,7 @@ def main_outputs(layout: Layout) -> Outputs:
         row_starts=row_starts,
         axes=axes,
         widths=widths,
-        logits=logits.astype(bool),
+        tensors=tensors,
     )
 
 
@@ -131,23 +140,32 @@ def _measure(item: Pass, outputs: Outputs, kept: Indices) -> dict[str, Array]:
         return np.add.reduceat(values, outputs.call_starts, axis=0)
 
     width = total(outputs.widths)[:, None]
-    masks_tokens = outputs.logits[:, None]  # -inf in logits only rules a token out
-    nonfinite = total(field("nan") + field("posinf") + field("neginf") * ~masks_tokens) / width
-    broken = total(field("nan") + field("posinf"))  # -inf alone is how masks are written
+    nonfinite = total(_faults(item, outputs, field("nan") + field("posinf"), field("neginf")))
     zeros = total(field("zeros")) / width
     extremes = np.maximum(field("max"), -field("min"))
     by_call = {
         "magnitude": np.maximum.reduceat(extremes, outputs.call_starts, axis=0),
         "rms": np.sqrt(total(np.square(field("norm"))) / width),
-        "nonfinite": nonfinite,
+        "nonfinite": nonfinite / width,
         "zeros": zeros,
     }
     present = within[outputs.call_starts] >= 0
     by_call = {n: np.where(present, v, np.nan).astype(np.float32) for n, v in by_call.items()}
     by_call[STATE] = np.select(
-        [~present, broken > 0, zeros == 1],
+        [~present, nonfinite > 0, zeros == 1],
         [CellState.NOT_COMPARED, CellState.NONFINITE, CellState.ALL_ZERO],
         CellState.DIFFERS,
     ).astype(np.uint8)
     # A module that is called several times shows its worst call.
     return {n: reduce_bins(v, outputs.call_modules, axis=0)[0] for n, v in by_call.items()}
+
+
+def _faults(item: Pass, outputs: Outputs, bad: Array, low: Array) -> Array:
+    """Add to the counts of NaN and Inf those of minus infinity that `health` takes for no mask."""
+    meanings = np.full(len(low), "mask", object)
+    for segment in np.flatnonzero(low.any(axis=1)):
+        made = outputs.flow[int(outputs.tensors[segment])]
+        meanings[segment] = meaning_of(made, item, outputs.flow)
+    bad = bad + low * (meanings == "overflow")[:, None]
+    # What may be either counts only for a token that something is wrong with.
+    return np.asarray(bad + low * np.outer(meanings == "unknown", bad.any(axis=0)))
