@@ -133,10 +133,11 @@ def test_a_launch_that_kept_no_row_does_not_pass_on_an_older_run(record, layerdi
 
 def test_isolate_obeys_the_gates_of_the_project(layerdiff):
     model = tiny.llama(num_hidden_layers=1)
-    assert layerdiff("project", "--max-logprob-diff", "1e-5").code == 0
+    assert layerdiff("project", "--max-logprob-diff", "1e-5", "--max-kl", "1").code == 0
     report = isolate(model, tiny.cast(model, torch.bfloat16), logprobs)
     assert (report.verdict, report.culprits) == ("regression", [])
-    assert [gate.status for gate in report.gates] == ["failed"]
+    assert [gate.status for gate in report.gates] == ["passed", "failed"]
+    assert (report.gates[0].precision, report.gates[0].value) == ("exact", report.proof.kl_before)
 
 
 @pytest.mark.slow
