@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
+from importlib import import_module
 
 import anyio
 from fastapi import APIRouter, FastAPI
@@ -57,6 +58,7 @@ def warm_up(app: FastAPI) -> None:
     nowhere = {"type": "http", "method": "GET", "path": "/nowhere", "headers": []}
     for route in app.routes:
         route.matches(dict(nowhere))
+    import_module("numpy.ma")  # np.unique imports it at its first call
     with suppress(UnavailableError):  # without Plotly the API still works, and the pages say so
         for path in assets.files():
             assets.compressed(path)
