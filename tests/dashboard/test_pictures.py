@@ -10,7 +10,7 @@ from layerdiff_core.render.numbers import marked
 from layerdiff_server.dashboard.grid.elements import inspect_elements
 from layerdiff_server.dashboard.grid.query import GridQuery
 from tests.support.block_runs import KEPT_WHOLE, block_frames, set_element, traffic_frames
-from tests.support.heatmaps import cell_centre, drawn, row_names, trace
+from tests.support.heatmaps import card, cell_centre, drawn, row_names, trace
 
 PAIR = "baseline=base&candidate=broken"
 
@@ -28,7 +28,7 @@ def test_one_bad_token_among_many_has_a_marker(page, project):
 
 
 @pytest.mark.slow
-def test_a_module_that_is_handed_nan_is_not_drawn_as_clean(page, project):
+def test_a_module_that_is_handed_nan_is_not_drawn_as_clean(page, site, project):
     project("base", baseline=True)
     project("nan", {"blocks.8.norm": lambda hidden, _: hidden * np.nan})
     page.goto(f"compare?project={project.name}&candidate=nan&error=added")
@@ -36,6 +36,17 @@ def test_a_module_that_is_handed_nan_is_not_drawn_as_clean(page, project):
     page.mouse.move(*cell_centre(page, "blocks.8.mlp", 3))
     expect(page.locator(".tooltip")).to_contain_text(re.compile("prefill.*NaN or Inf"))
     expect(page.locator(".tooltip")).not_to_contain_text("Angle")
+    query = {"project": project.name, "candidate": "nan", "module": "blocks.8.mlp"}
+    series = site.http.get("/api/v1/views/module/series", params=query).json()
+    assert set(series["candidate_norm"] + series["candidate_max"]) == {None}  # and not 0
+    assert all(series["baseline_norm"])
+
+
+def test_an_output_with_nan_does_not_read_as_agreeing(page):
+    page.goto("compare?baseline=base&candidate=nan")
+    expect(page.locator(".verdict .figures")).to_contain_text("Outputs with NaN or Inf2")
+    expect(page.locator(".verdict .figures")).not_to_contain_text("Same top token")
+    expect(card(page, "Output")).to_contain_text("leave out 2 tokens")
 
 
 def test_with_inf_the_worst_elements_are_the_first_of_those_and_the_largest_others():
@@ -70,7 +81,7 @@ def test_the_way_back_from_a_module_keeps_the_zoom_and_the_unfolded_blocks(page)
 
 
 def test_the_page_rounds_as_the_terminal_does(page):
-    values = [0.00123456, 0.0456, 0.123456, 0.9998, 1.5, 30.44, 3012.6]
+    values = [0.00035, 0.00123456, 0.0456, 0.123456, 0.9998, 1.5, 30.44, 3012.6]
     metrics = ["rel_l2", "own_error", "gain", "snr_db", "cosine", "kl", "harm", "top1"]
     cases = [[value, "exact", metric] for metric in metrics for value in values]
     page.goto("./")

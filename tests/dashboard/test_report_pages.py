@@ -31,6 +31,7 @@ def test_an_audit_colours_and_lists_only_what_disagrees(page, site, project):
     steps = page.locator(".stage g.xtick").all_text_contents()
     assert [steps[n] for n in coloured_columns(page)] == ["3", "6"] and len(steps) == 8
 
+    expect(page.locator(".verdict .figures")).to_contain_text("Distinct tokens10")
     rows = card(page, "Touched requests").locator("tbody tr")
     expect(rows).to_have_text([re.compile(rf"\d\d:\d\d:\d\d.*request-{n}") for n in (3, 6)])
     rows.last.get_by_role("button", name="Show alone").click()

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Query, Response
 from pydantic import Field
 
 from layerdiff_analysis.detail import Neighbour, WholePair, neighbours, whole_pair
-from layerdiff_analysis.tile import METRICS
+from layerdiff_analysis.tile import METRICS, CellState
 from layerdiff_server.api.web.dependencies import PromptReader, Reader
 from layerdiff_server.dashboard.compared import Latest, Pair
 from layerdiff_server.dashboard.grid.axes import token_axis
@@ -61,9 +61,14 @@ def module_series(
     tokens = worst_tokens(planes[STATE], planes["rel_l2"], bins)
     if query.at is not None and query.at < len(bins) and bins[query.at] >= 0:
         tokens[bins[query.at]] = query.at
-    series = {name: values[tokens].tolist() for name, values in planes.items()}
     with np.errstate(invalid="ignore", over="ignore"):
-        series["candidate_norm"] = (planes["baseline_norm"] * planes["norm_ratio"])[tokens].tolist()
+        planes["candidate_norm"] = planes["baseline_norm"] * planes["norm_ratio"]
+    for side in ("baseline", "candidate"):
+        # A row with no finite value is summarized as zeros, and must not be drawn as such.
+        has_none = (planes[STATE] == CellState.NONFINITE) & (planes[f"{side}_norm"] == 0)
+        for name in ("norm", "min", "max"):
+            planes[f"{side}_{name}"][has_none] = np.nan
+    series = {name: values[tokens].tolist() for name, values in planes.items()}
     described = [describe_token(sheet, index, texts) for index in tokens]
     return answer({"edges": axis.edges, "count": axis.count, "tokens": described, **series})
 

@@ -10,6 +10,7 @@ import { createTooltip, describeBin, describeCell } from "heatmap/tooltip.js";
 import * as address from "lib/address.js";
 import { latestOnly } from "lib/api.js";
 import { debounce, el, fill } from "lib/dom.js";
+import { positionTitle } from "lib/format.js";
 import { draw, loadPlotly } from "lib/plot.js";
 import { isPassing, RETRY } from "lib/poll.js";
 import { empty, problem } from "parts/notices.js";
@@ -109,12 +110,11 @@ export function createHeatmap(options) {
 
   function hints({ columns }) {
     const zoomed = address.has("x") || address.has("y");
+    const hasRequests = columns.headings.some((heading) => heading.starts_group);
+    const across = columns.title === "position" ? positionTitle(hasRequests) : columns.title;
     const reset = () => onZoom({ x: null, y: null });
     return [
-      el(
-        "span",
-        `Across: ${columns.title}. Drag to zoom${onOpen ? ", click a cell to open it" : ""}.`,
-      ),
+      el("span", `Across: ${across}. Drag to zoom${onOpen ? ", click a cell to open it" : ""}.`),
       zoomed && el("button.small", { onclick: reset }, "Reset zoom"),
     ];
   }

@@ -9,7 +9,7 @@ export function number(value, digits = 3) {
   if (!Number.isFinite(value)) return value > 0 ? "∞" : "−∞";
   const size = Math.abs(value);
   const text =
-    size !== 0 && (size < 1e-3 || size >= 1e6)
+    size !== 0 && (size < 1e-4 || size >= 1e6)
       ? value.toExponential(digits - 1).replace(/\.?0*e\+?/, "e")
       : grouped(Number(value.toPrecision(Math.max(digits, wholeDigits(size)))));
   return text.replaceAll("-", "−");
@@ -55,6 +55,10 @@ export function besideLimit(value, limit) {
   const differs = (digits) => number(value, digits) !== number(limit, digits);
   return number(value, [3, 4, 5, 6, 7, 8].find(differs));
 }
+
+/** Positions start again with each request, which looks like disorder unless it is said. */
+export const positionTitle = (hasRequests) =>
+  `position${hasRequests ? ", request by request" : ""}`;
 
 export const moduleName = (module) => module || "(root)";
 

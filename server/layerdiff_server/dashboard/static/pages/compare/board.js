@@ -30,7 +30,7 @@ const METRICS = [
 ];
 
 const GRAFTED =
-  "This heatmap is of grafted tensors: each module was given the baseline's inputs, so it shows a module's own error and nothing inherited.";
+  "This heatmap is of grafted tensors: each module was given the baseline's inputs, so it inherits no error. A parent that returns a child's output shares its colour.";
 
 const COPIES =
   "The heatmap and the table compare the run's own copies. A fault that every copy shares is grey here, and shows against the reference.";
@@ -145,7 +145,7 @@ export function pairTitle(report, name) {
   const muted = (text) => el("span.muted", text);
   return [
     el("h1", muted(lead), name(candidate), against && [muted(" against "), name(against)]),
-    commits.every(Boolean) && muted(commits.join(" against ")),
+    commits.every(Boolean) && muted([...new Set(commits)].join(" against ")),
     noise && el("span.muted", "noise from ", name(noise)),
   ];
 }

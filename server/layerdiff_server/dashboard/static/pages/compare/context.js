@@ -12,7 +12,21 @@ const KINDS = {
   weight: "Weights",
 };
 
-export function outputCard({ output, noise_output }) {
+/** The output's figures leave these rows out, and so may look clean. */
+export const spoiledOutputs = ({ output, layers }) =>
+  layers.find(({ module }) => module === output?.module)?.nonfinite_rows ?? 0;
+
+/** Other counts are of every copy of a token, so they may be larger than this one. */
+export function tokensCompared({ coverage, layers }) {
+  const hasCopies = layers.some(({ tokens }) => tokens > coverage.tokens_compared);
+  return [
+    hasCopies ? "Distinct tokens" : "Tokens compared",
+    format.count(coverage.tokens_compared),
+  ];
+}
+
+export function outputCard(report) {
+  const { output, noise_output } = report;
   if (!output) return null;
   const known = (name) => output[name] != null;
   const shown = (effect, name, family) =>
@@ -26,11 +40,14 @@ export function outputCard({ output, noise_output }) {
     label,
     [
       shown(output, name, family),
-      noise_output && el("span.muted", ` (noise run: ${shown(noise_output, name, family)})`),
+      noise_output && el(".muted.fine", `noise run: ${shown(noise_output, name, family)}`),
     ],
   ];
+  const spoiled = spoiledOutputs(report);
   return card(
     ["Output", el("span.aside", format.plural(output.tokens, "token"))],
+    spoiled > 0 &&
+      el("p.notice.bad", `These leave out ${format.plural(spoiled, "token")} with NaN or Inf.`),
     facts([
       row("Mean KL", "kl_mean", "kl_mean"),
       !hasExactMeanOnly && row("Largest KL", "kl_max", "kl_max"),
@@ -43,8 +60,12 @@ export function outputCard({ output, noise_output }) {
             row("Largest |Δ log p|", "logprob_diff_max", "logprob_diff"),
             row("Baseline's perplexity", "perplexity_baseline", "perplexity"),
             row("Candidate's perplexity", "perplexity_candidate", "perplexity"),
-            row("Lowest sequence ratio", "sequence_ratio_min", "sequence_ratio"),
-            row("Highest sequence ratio", "sequence_ratio_max", "sequence_ratio"),
+            ...(output.sequence_count === 1
+              ? [row("Sequence ratio", "sequence_ratio_min", "sequence_ratio")]
+              : [
+                  row("Lowest sequence ratio", "sequence_ratio_min", "sequence_ratio"),
+                  row("Highest sequence ratio", "sequence_ratio_max", "sequence_ratio"),
+                ]),
           ]
         : []),
     ]),
@@ -66,12 +87,13 @@ export function variationsCard({ variations }) {
   return variations.length > 0 && card("Rounding that varies", limited(variations.map(describe)));
 }
 
-export function coverageCard({ coverage, is_audit }) {
+export function coverageCard(report) {
+  const { coverage, is_audit } = report;
   const some = (label, value) => value > 0 && [label, format.count(value)];
   return card(
     "Coverage",
     facts([
-      ["Tokens compared", format.count(coverage.tokens_compared)],
+      tokensCompared(report),
       some("Only in the baseline", coverage.tokens_baseline_only),
       some(is_audit ? "With no copy" : "Only in the candidate", coverage.tokens_candidate_only),
       some("Left out by the budget", coverage.tokens_thinned),

@@ -1,6 +1,7 @@
 // The verdict and the culprits, in words.
 import { el } from "lib/dom.js";
 import * as format from "lib/format.js";
+import { spoiledOutputs, tokensCompared } from "pages/compare/context.js";
 import { badge, statusBadge, VERDICTS } from "parts/badges.js";
 import { figures } from "parts/cards.js";
 import { prose, snippet } from "parts/notices.js";
@@ -32,7 +33,7 @@ export function verdictCard(report, moduleLink) {
         el(
           "details",
           el("summary", "Keep these modules' whole tensors, for exact errors by channel"),
-          el("p.muted", "Record both runs again with this setting:"),
+          el("p.muted", "Record again with this setting:"),
           snippet(report.capture_hint),
         ),
       Object.keys(report.inferred_map).length > 0 &&
@@ -155,10 +156,14 @@ function evidence({ first_position, tokens_affected, rank, condition }) {
   ].filter(Boolean);
 }
 
-function keyFigures({ coverage, output }) {
+function keyFigures(report) {
+  const { coverage } = report;
+  const spoiled = spoiledOutputs(report);
+  const output = !spoiled && report.output;
   return figures([
-    ["Tokens compared", format.count(coverage.tokens_compared)],
+    tokensCompared(report),
     ["Modules compared", format.count(coverage.modules_compared)],
+    spoiled > 0 && ["Outputs with NaN or Inf", format.count(spoiled)],
     output && ["Same top token", format.percent(output.top1_agreement)],
     output && ["Mean output KL", format.measured(output.kl_mean, output.precision.kl_mean)],
   ]);

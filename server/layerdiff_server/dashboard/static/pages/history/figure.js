@@ -19,11 +19,10 @@ const SYMBOLS = {
 const errorOf = (point, metric) => (metric === "kl" ? point.kl : point.error?.[metric]);
 
 export function reading(point, metric) {
+  if (point.error?.nonfinite) return "NaN or Inf";
   if (metric === "kl") return measured(point.kl, point.kl_precision);
   if (point.error?.identical) return "identical";
-  return point.error?.nonfinite
-    ? "NaN or Inf"
-    : measured(errorOf(point, metric), point.error?.precision, "rel_l2");
+  return measured(errorOf(point, metric), point.error?.precision, "rel_l2");
 }
 
 export function historyFigure(points, metric, stories) {

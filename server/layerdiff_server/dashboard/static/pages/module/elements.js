@@ -21,7 +21,7 @@ export function createElements(module, load) {
       const view = await load(query);
       if (view.filtered_out) {
         for (const part of [tally, worst]) fill(part);
-        draw(histogram, () => histogramFigure({ edges: [], counts: [] }));
+        histogram.hidden = true;
         return { values: "", levels: "", states: "" };
       }
       const { equal, nonfinite } = view.histogram;
@@ -39,7 +39,8 @@ export function createElements(module, load) {
             `The first of ${format.count(nonfinite)} NaN or Inf lead, in order of place. The largest finite errors follow.`,
           ),
       );
-      draw(histogram, () => histogramFigure(view.histogram));
+      histogram.hidden = !view.histogram.counts.some(Boolean);
+      if (!histogram.hidden) draw(histogram, () => histogramFigure(view.histogram));
       return view.heatmap;
     },
   });
@@ -69,7 +70,7 @@ function notAllowed() {
 function notKept(module) {
   return card(
     TITLE,
-    el("p.muted", "This needs the module's whole output from both runs. Record them again with:"),
+    el("p.muted", "This needs the module's whole output on both sides. Record again with:"),
     snippet(`LAYERDIFF_FULL=${format.shellWord(module || "*")}`),
   );
 }

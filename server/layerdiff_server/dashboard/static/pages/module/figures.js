@@ -31,7 +31,7 @@ function layout({ tokens }, at, yaxis) {
   const chosen = { type: "line", yref: "paper", x0: at, x1: at, y0: 0, y1: 1, layer: "below" };
   return {
     xaxis: axis({
-      title: "position",
+      title: format.positionTitle(tokens.some(({ request }) => request !== tokens[0].request)),
       tickvals,
       ticktext,
       showgrid: false,

@@ -11,6 +11,7 @@ import { createSeries } from "pages/module/series.js";
 import { metricsCard, neighboursCard } from "pages/module/summary.js";
 import { badge } from "parts/badges.js";
 import { frame, setTitle } from "parts/frame.js";
+import { prose } from "parts/notices.js";
 
 const module = address.get("module");
 const view = (name, query) => api.get(`views/module/${name}`, { ...pair(), module, ...query });
@@ -49,7 +50,7 @@ async function onResult({ report, facets }) {
   showHeader();
   const neighbours = await view("neighbours"); // also says so if there is no such module
   if (!body.isConnected) main.append(body);
-  fill(blame, culprit && el("p.notice.bad", culprit.explanation));
+  fill(blame, culprit && el("p.notice.bad", prose(culprit.explanation)));
   fill(metrics, layer && metricsCard(layer));
   fill(flow, neighboursCard(report, module, neighbours, moduleAddress));
   await series.show(layer, facets);

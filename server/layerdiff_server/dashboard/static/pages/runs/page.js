@@ -135,7 +135,7 @@ function compareButton() {
   const href = compareAddress();
   return href
     ? el("a.button.primary", { href }, "Compare")
-    : [el("span.muted", "Tick two runs to"), el("button", { disabled: true }, "Compare")];
+    : el("span.muted.nowrap", "Tick two runs to ", el("button", { disabled: true }, "Compare"));
 }
 
 shortcut(
