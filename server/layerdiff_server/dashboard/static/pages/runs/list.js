@@ -6,8 +6,6 @@ import { deleteRun, editTags, setBaseline } from "pages/runs/actions.js";
 import { badge, gateBadges, liveBadge, runBadges, verdictBadge } from "parts/badges.js";
 import { table } from "parts/table.js";
 
-const ASIDE = "A run tagged aside is not held against the baseline. Its page lists its reports.";
-
 export function runsTable({ page, baseline, culprits, chosen, onChoose, onChange }) {
   const tick = (run) =>
     el("input", {
@@ -80,7 +78,7 @@ function standing(run, baseline, culprits) {
     );
   if (run.is_baseline) return [badge("Baseline", "accent"), checks];
   if (!baseline) return checks || el("span.muted", "–");
-  if (run.is_aside) return checks || el("span.muted", { title: ASIDE }, "Not judged");
+  if (run.is_aside) return checks || el("span.muted", "Not held against the baseline");
   const href = address.link("compare", { baseline: baseline.id, candidate: run.id });
   const link = (content) => el("a", { href, "data-key": `verdict:${run.id}` }, content);
   return [
