@@ -65,6 +65,17 @@ def argument(parse: Callable[[str], _Value]) -> Callable[[str], _Value]:
     return checked
 
 
+def above_zero(parse: Callable[[str], _Value]) -> Callable[[str], _Value]:
+    """Like `argument`, for a count, size or share that cannot be 0."""
+
+    def checked(text: str) -> _Value:
+        if value := parse(text):
+            return value
+        raise SettingError("Write a value above 0.")
+
+    return argument(checked)
+
+
 def write(text: str, *, utf8: bool = False) -> None:
     """To standard output. A reader that leaves early, such as `head`, is no error."""
     try:

@@ -1,7 +1,6 @@
 """Checks each link from the variable to the server, for `layerdiff doctor`."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -56,7 +55,7 @@ def diagnose(python: str) -> Iterator[Finding]:
 
 
 def diagnose_gpu(python: str) -> Iterator[Finding]:
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(settings.PREFIX)}
+    environment = settings.environment_without_settings()
     try:
         command = [python, "-m", "layerdiff.tools.gpu_check"]
         done = subprocess.run(
@@ -111,13 +110,11 @@ def _matches_everything(rules: Rules) -> bool:
 
 def _interpreter(python: str) -> Iterator[Finding]:
     # The probe runs no model, so it records nothing.
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(settings.PREFIX)}
+    environment = settings.environment_without_settings() | {"LAYERDIFF_ENABLE": "1"}
     try:
+        command = [python, "-c", _PROBE]
         probe = subprocess.run(
-            [python, "-c", _PROBE],
-            env={**environment, "LAYERDIFF_ENABLE": "1"},
-            capture_output=True,
-            timeout=_PROBE_SECONDS,
+            command, env=environment, capture_output=True, timeout=_PROBE_SECONDS
         )
         found = json.loads(probe.stdout.splitlines()[-1])
     except (OSError, subprocess.TimeoutExpired, ValueError, IndexError) as error:

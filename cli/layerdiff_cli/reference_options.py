@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from layerdiff_cli import common
-from layerdiff_core.config.typed_text import SettingError, parse_size
+from layerdiff_core.config.typed_text import parse_size
 
 if TYPE_CHECKING:
     from layerdiff.tools.replay.reference import Options
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-memory",
-        type=common.argument(_size),
+        type=common.above_zero(parse_size),
         metavar="SIZE",
         help="the most that the reference adds, such as 8GB (default: half of what is free)",
     )
@@ -48,15 +48,3 @@ def loading_libraries() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f'"{text}" is not a whole number above 0')
-    return int(text)
-
-
-def _size(text: str) -> int:
-    if size := parse_size(text):
-        return size
-    raise SettingError("Write a size above 0, such as 500MB or 8GiB.")

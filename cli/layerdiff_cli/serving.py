@@ -5,31 +5,36 @@ import gc
 import logging
 import signal
 import threading
+from functools import partial
 from importlib import import_module
 
-from layerdiff_core.config.typed_text import SettingError, clean, parse_age, parse_size
-from layerdiff_core.errors import LayerdiffError
+from layerdiff_cli.common import argument
+from layerdiff_core.config.typed_text import parse_age, parse_size
 from layerdiff_core.models.api import Retention
 
 DEFAULT_PORT = 8470
+_LARGEST_SIZE = 1 << 52  # within what the API takes
 
 
 def add_retention(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--max-age", metavar="AGE", help="delete runs that have been silent for longer: 12h, 30d"
+        "--max-age",
+        type=argument(partial(parse_age, months_are_usual=True)),
+        metavar="AGE",
+        help="delete runs that have been silent for longer: 12h, 30d",
     )
     parser.add_argument(
-        "--max-size", metavar="SIZE", help="delete the oldest runs until the rest fit: 50GB"
+        "--max-size",
+        type=argument(lambda text: min(parse_size(text), _LARGEST_SIZE)),
+        metavar="SIZE",
+        help="delete the oldest runs until the rest fit: 50GB",
     )
 
 
 def retention(args: argparse.Namespace) -> Retention | None:
     if args.max_age is None and args.max_size is None:
         return None
-    return Retention(
-        max_age_seconds=None if args.max_age is None else _age(args.max_age),
-        max_bytes=None if args.max_size is None else _size(args.max_size),
-    )
+    return Retention(max_age_seconds=args.max_age, max_bytes=args.max_size)
 
 
 def log_to_stderr(*, requests: bool = False) -> None:
@@ -41,20 +46,6 @@ def log_to_stderr(*, requests: bool = False) -> None:
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(level)
     logging.getLogger("layerdiff.access").disabled = not requests
-
-
-def _age(text: str) -> float:
-    try:
-        return parse_age(text, months_are_usual=True)
-    except SettingError as error:
-        raise LayerdiffError(f"--max-age {text!r} is not an age. {error}") from None
-
-
-def _size(text: str) -> int:
-    try:
-        return min(parse_size(clean(text)), 1 << 52)
-    except SettingError as error:
-        raise LayerdiffError(f"--max-size {text!r} is not a size. {error}") from None
 
 
 def stop_on_sigterm() -> None:

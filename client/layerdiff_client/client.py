@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from itertools import islice
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -14,6 +14,7 @@ from layerdiff_client.files import replacing
 from layerdiff_client.hiding import Chunks, hidden_archive, hidden_frames
 from layerdiff_client.rest import PAGE_SIZE, Rest, run_path
 from layerdiff_core.config import settings
+from layerdiff_core.events import CheckStatus
 from layerdiff_core.format.codec import decode_frame
 from layerdiff_core.format.frame import Frame
 from layerdiff_core.format.thinning import thinned_archive
@@ -77,6 +78,11 @@ class Client:
             return None
         change = request_body(api.BaselineChange, run=run)
         return self.rest.call(api.Baseline, "PUT", "/baseline", change).run
+
+    def project_options(self, project: str | None = None) -> CompareOptions:
+        """The limits, classes, module map and gates that the project gives its comparisons."""
+        project = project or self.rest.project
+        return self.rest.call(api.ProjectSettings, "GET", "/settings", project=project).options
 
     def compare(
         self,
@@ -158,17 +164,11 @@ class Client:
     ) -> api.Regressions:
         """All pages as one. A pass needs some `passed`, and none `pending` or `inconclusive`."""
 
+        query = {"tag": list(tags), "module": module, **window_query(since, until)}
+
         def page(offset: int) -> api.Regressions:
-            return self.rest.call(
-                api.Regressions,
-                "GET",
-                "/regressions",
-                tag=list(tags),
-                module=module,
-                limit=PAGE_SIZE,
-                offset=offset,
-                **window_query(since, until),
-            )
+            place = {"limit": PAGE_SIZE, "offset": offset}
+            return self.rest.call(api.Regressions, "GET", "/regressions", **query, **place)
 
         result = page(0)
         while len(result.items) < result.total and (more := page(len(result.items)).items):
@@ -185,16 +185,12 @@ class Client:
         self,
         run: str,
         *,
-        status: api.CheckStatus | None = None,
+        status: CheckStatus | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
     ) -> list[api.CheckResult]:
-        path = f"{run_path(run)}/checks"
-        return list(
-            self.rest.items(
-                api.Page[api.CheckResult], path, status=status, **window_query(since, until)
-            )
-        )
+        path, window = f"{run_path(run)}/checks", window_query(since, until)
+        return list(self.rest.items(api.Page[api.CheckResult], path, status=status, **window))
 
     def metrics(self, run: str, *, name: str | None = None) -> list[api.MetricValue]:
         """What the run's analysis hooks returned."""
@@ -232,19 +228,30 @@ class Client:
 
     def import_run(self, path: str | os.PathLike[str], *, name: str | None = None) -> api.Run:
         """Store a file that `export` wrote."""
+        with open(path, "rb") as file:
+            return self.import_file(file, name)
+
+    def import_file(
+        self,
+        file: IO[bytes],
+        name: str | None = None,
+        progress: Callable[[float], None] = lambda _: None,
+    ) -> api.Run:
+        size = file.seek(0, os.SEEK_END)
 
         def chunks() -> Iterator[bytes]:
-            with open(path, "rb") as file:
-                yield from iter(lambda: file.read(1 << 20), b"")
+            file.seek(0)
+            while chunk := file.read(1 << 20):
+                yield chunk
+                progress(0.99 * file.tell() / size)
 
         return self.rest.call(api.Run, "POST", "/import", chunks, name=name)
 
     def frames(self, run: str) -> Iterator[Frame]:
         """Everything that the run recorded, each stream in order."""
-        path = f"{run_path(self.run(run).id)}/frames"  # a name could move to a newer run meanwhile
-        entries = self.rest.items(api.Page[api.FrameEntry], path)
-        for stream, seq in sorted({(entry.stream, entry.seq) for entry in entries}):
-            yield decode_frame(self.rest.read("GET", f"{path}/{stream}/{seq}"))
+        run_id = self.run(run).id  # a name could move to a newer run meanwhile
+        for key in sorted(self.rest.frame_keys(run_id)):
+            yield decode_frame(self.rest.read_frame(run_id, key))
 
     def _download(
         self, route: str, path: str | os.PathLike[str], change: Callable[[Chunks], Chunks] = iter

@@ -22,7 +22,8 @@ from layerdiff_client.extras import explain_missing_extra
 from layerdiff_client.hiding import hidden_body
 from layerdiff_core.config import connection
 from layerdiff_core.errors import ConfigurationError
-from layerdiff_core.models.api import Page, Problem
+from layerdiff_core.format.frame import FrameKey
+from layerdiff_core.models.api import FrameEntry, Page, Problem, Receipt
 
 PAGE_SIZE = 1000
 _ATTEMPTS = 5
@@ -37,20 +38,20 @@ class Rest:
 
     def __init__(
         self,
-        server: str | None,
-        token: str | None,
-        project: str | None,
-        timeout: float,
+        server: str | None = None,
+        token: str | None = None,
+        project: str | None = None,
+        timeout: float = 300,
         store: Path | None = None,
     ) -> None:
-        """`store` is a folder to use in place of the local store."""
+        """With no `server` it opens the local store, or the folder `store` in its place."""
         self.project = project
         self._token = token
         if server:
             address = connection.Address.parse(server)
             self.server: str | None = str(address)
             self._headers = connection.request_headers(token)
-            self._http = _open_http(address, timeout)
+            self._http = open_http(address, timeout)
             return
         self.server, self._headers = None, {}
         with explain_missing_extra("The local store", " Or set LAYERDIFF_SERVER to use a server."):
@@ -63,7 +64,17 @@ class Rest:
     def check_can_ingest(self) -> None:
         """Raises unless the server is there and takes frames with this token. Stores nothing."""
         with suppress(RefusedError):  # an empty frame is refused only once the token has passed
-            self.read("POST", "/frames", b"", project=None)
+            self.send_frame(b"")
+
+    def send_frame(self, data: bytes) -> None:
+        self.call(Receipt, "POST", "/frames", data, project=None)  # a frame names its own project
+
+    def frame_keys(self, run: str, **query: Any) -> list[FrameKey]:
+        entries = self.items(Page[FrameEntry], f"{run_path(run)}/frames", **query)
+        return list(dict.fromkeys(FrameKey(entry.stream, entry.seq) for entry in entries))
+
+    def read_frame(self, run: str, key: tuple[str, int], **query: Any) -> bytes:
+        return self.read("GET", f"{run_path(run)}/frames/{key[0]}/{key[1]}", **query)
 
     def call(
         self, result: type[_Model], method: str, path: str, body: Any = None, /, **query: Any
@@ -160,7 +171,7 @@ def run_path(run: str) -> str:
     return "/runs/" + quote(run, safe="", errors="replace").replace(".", "%2E")
 
 
-def _open_http(address: connection.Address, timeout: float) -> httpx.Client:
+def open_http(address: connection.Address, timeout: float) -> httpx.Client:
     try:
         # A transport of our own keeps HTTP_PROXY out. Plain HTTP needs no certificates loaded.
         direct = address.is_loopback and httpx.HTTPTransport(verify=address.scheme == "https")

@@ -15,7 +15,7 @@ from layerdiff_core.format import archive
 class Scratch(Client):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.rest = Rest(None, None, "default", 300, store=folder)
+        self.rest = Rest(project="default", store=folder)
 
     def take_file(self, path: Path) -> str:
         """Return the run's id."""
@@ -34,10 +34,11 @@ class Scratch(Client):
 
 @contextmanager
 def scratch_store() -> Iterator[Scratch]:
-    with tempfile.TemporaryDirectory(prefix="layerdiff-") as folder:
-        scratch = Scratch(Path(folder))
-        with scratch:
-            yield scratch
+    with (
+        tempfile.TemporaryDirectory(prefix="layerdiff-") as folder,
+        (store := Scratch(Path(folder))),
+    ):
+        yield store
 
 
 def is_exported_file(text: str) -> bool:

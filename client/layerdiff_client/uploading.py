@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from functools import partial
+from itertools import count
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -87,14 +87,14 @@ class Upload:
             info = self._run_infos.get(run_id)
             info = info or self._server.call(api.Run, "GET", run_path(run_id)).info
             frame = stand_in(path, info, self._streams.get(_stream_id(path)))
-            self._server.read("POST", "/frames", encode_frame(frame), project=None)
+            self._server.send_frame(encode_frame(frame))
 
     def _send(self, run_id: str, label: str, data: bytes) -> bool:
         """False for a frame that should be tried again later."""
         if run_id in self._denied:
             return False
         try:
-            self._server.call(api.Receipt, "POST", "/frames", data, project=None)
+            self._server.send_frame(data)
         except RefusedError:
             raise
         except AuthenticationError as error:
@@ -115,25 +115,23 @@ class Upload:
     def _send_local_runs(self, progress: Callable[[float], None]) -> None:
         """Any local command moves the spool into the local store, and those runs are owed too."""
         try:
-            local = Rest(None, None, None, timeout=300)
+            local = Rest()
         except ConfigurationError as error:
             self.problems.append(f"The runs in the local store were not sent. {error}")
             return
         with closing(local):
             runs = [run for run in _spooled_runs(local) if self._again or not self._was_sent(run)]
             runs = [run for run in runs if self._only in (None, run.id)]
-            total, done = sum(run.frames for run in runs), 0
+            total, done = max(sum(run.frames for run in runs), 1), count()
             for run in runs:
-                self._send_run(local, run, partial(_advance, progress, done, total))
-                done += run.frames
+                self._send_run(local, run, lambda: progress(next(done) / total))
 
-    def _send_run(self, local: Rest, run: api.Run, progress: Callable[[int], None]) -> None:
-        path, complete = f"{run_path(run.id)}/frames", True
-        entries = list(local.items(api.Page[api.FrameEntry], path, project=run.project))
-        for done, entry in enumerate(entries):
-            progress(done)
-            label = f'Frame {entry.seq} of "{run.name}"'
-            data = local.read("GET", f"{path}/{entry.stream}/{entry.seq}", project=run.project)
+    def _send_run(self, local: Rest, run: api.Run, on_frame: Callable[[], None]) -> None:
+        keys, complete = local.frame_keys(run.id, project=run.project), True
+        for key in keys:
+            on_frame()
+            label = f'Frame {key.seq} of "{run.name}"'
+            data = local.read_frame(run.id, key, project=run.project)
             try:
                 complete &= self._send(run.id, label, data)
             except RefusedError as error:
@@ -141,7 +139,7 @@ class Upload:
                 self.problems.append(f"{label} was refused. {error}")
         if complete:
             with suppress(OSError):  # then it is sent again, which does no harm
-                spool.write_atomically(self._receipt(run), str(len(entries)).encode())
+                spool.write_atomically(self._receipt(run), str(len(keys)).encode())
 
     def _was_sent(self, run: api.Run) -> bool:
         """Kept here and not asked of the server, so that a run deleted there stays deleted."""
@@ -164,7 +162,7 @@ def find_local_run(store: Path, wanted: str) -> str:
                 frame = _decoded(path.read_bytes())
                 names[path.parent.name] = frame.run.name if frame else ""
     if _has_database(store):
-        with suppress(ConfigurationError), closing(Rest(None, None, None, timeout=300)) as local:
+        with suppress(ConfigurationError), closing(Rest()) as local:
             names |= {run.id: run.name for run in _spooled_runs(local)}
     by_id = [id_ for id_ in names if len(wanted) >= _SHORTEST_ID and id_.startswith(wanted.lower())]
     found = by_id or [id_ for id_, name in names.items() if wanted and name == wanted]
@@ -207,7 +205,3 @@ def _spooled_runs(local: Rest) -> Iterator[api.Run]:
     for project in list(local.items(api.Page[api.Project], "/projects")):
         runs = list(local.items(api.Page[api.Run], "/runs", project=project.name))
         yield from (run for run in reversed(runs) if run.spooled)
-
-
-def _advance(progress: Callable[[float], None], before: int, total: int, done: int) -> None:
-    progress((before + done) / max(total, 1))

@@ -19,3 +19,8 @@ class FrameTooLargeError(FrameError):
 
 class NewerFormatError(FrameError):
     """A frame that a later version wrote. It is sound, so it must be kept."""
+
+
+def first_line(error: BaseException) -> str:
+    """The start of a library's message, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0]

@@ -8,6 +8,9 @@ from layerdiff_core.models.isolation import ModuleResult, Proof, Recommendation
 from layerdiff_core.models.verdict import Reason
 from layerdiff_core.records import ContextValue
 
+CheckName = Literal["shadow", "check_ops", "perturb"]
+CheckStatus = Literal["passed", "failed", "skipped", "error"]
+
 ADAPTER_KEY = "lora."  # with an adapter's name, the environment's key for its path
 
 
@@ -95,10 +98,10 @@ class CheckOutcome(EventModel):
     """One module's or operator's result under an in-process check."""
 
     kind: Literal["check"] = "check"
-    check: Literal["shadow", "check_ops", "perturb"]
+    check: CheckName
     module: str
     op: str = ""
-    status: Literal["passed", "failed", "skipped", "error"]
+    status: CheckStatus
     calls: int = 1  # calls with this status since the last such event
     step: int = 0
     message: str = ""

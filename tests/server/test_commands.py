@@ -115,17 +115,18 @@ def test_the_prune_verb(capsys):
     ("argv", "words"),
     [
         (["prune"], "--max-age 30d"),
-        (["prune", "--max-age", "30"], "not an age"),
+        (["prune", "--max-age", "30"], "Write it as 90min"),
         (["prune", "--max-age", "6M"], "Write 6min or 180d"),
         (["prune", "--max-age", "12 m"], "minutes or months"),
         (["worker", "--max-age", "90M"], "minutes or months"),
-        (["worker", "--max-size", "big"], "not a size"),
+        (["worker", "--max-size", "big"], "Write a size"),
         (["serve", "--prefix", "a b"], "plain path"),
         (["serve", "--no-worker", "--max-age", "1d"], "layerdiff worker"),
     ],
 )
 def test_bad_flags_are_explained(capsys, argv, words):
-    assert main(argv) == 2
+    with pytest.raises(SystemExit, match="2"):
+        sys.exit(main(argv))
     assert words in capsys.readouterr().err
 
 

@@ -133,11 +133,8 @@ class PassBuilder:
         split: RowSplit | None = None,
     ) -> int:
         """Return its index. `dtype` is the one that the values had, if they were widened since."""
-        dtype, shape, split = (
-            dtype or array.dtype.name,
-            array.shape,
-            split or self.split(array, logits),
-        )
+        dtype, shape = dtype or array.dtype.name, array.shape
+        split = split or self.split(array, logits)
         if array.dtype.name.startswith(("bfloat16", "float8")):
             array = array.astype(np.float32)
         if array.dtype.kind not in "fiubc":
@@ -231,10 +228,8 @@ class PassBuilder:
 
     def _kept(self, table: TokenTable, axes: NDArray[np.int32], numbers: list[int]) -> Mask:
         """The tokens that are sampled and within the budget, and some beyond it that hold NaN."""
-        kept, bad = (
-            Thinner(table, self.budget, self.one_in, False).kept(),
-            np.zeros(len(table), bool),
-        )
+        kept = Thinner(table, self.budget, self.one_in, False).kept()
+        bad = np.zeros(len(table), bool)
         for tensor, number in zip(self.tensors, numbers, strict=True):
             if number != UNMAPPED and not kept.all():
                 bad |= np.append(is_nonfinite(tensor.rows), False)[axes[number]]

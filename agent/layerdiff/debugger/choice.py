@@ -8,7 +8,7 @@ from functools import lru_cache
 from torch.nn import Module
 
 from layerdiff.capture.model.module_info import uncompiled_path
-from layerdiff_core.config.rules import Rules
+from layerdiff_core.config.rules import Rules, is_inside
 from layerdiff_core.notices import closest, warn_once
 
 _FULL_MODULE = re.compile(r"module\.(?:(.*)\.)?[^.]+\.(?:forward|backward)(?:\.\d+)?")
@@ -79,8 +79,8 @@ def paths_in_scope(modules: list[tuple[str, str]], scope: tuple[str, ...]) -> se
         if first is None or last is None:
             return set()
         first, last = sorted((first, last))
-        end = max(i for i, (path, _) in enumerate(modules) if _is_within(path, modules[last][0]))
-        modules = modules[first : end + 1]
+        inner = (i for i, (path, _) in enumerate(modules) if is_inside(path, modules[last][0]))
+        modules = modules[first : max([last, *inner]) + 1]
     return {path for path, _ in modules}
 
 
@@ -130,7 +130,3 @@ def _find(name: str, modules: list[tuple[str, str]]) -> int | None:
     if found is None:
         warn_of_no_match("scope", name, (path for path, _ in modules))
     return found
-
-
-def _is_within(path: str, ancestor: str) -> bool:
-    return not ancestor or path == ancestor or path.startswith(ancestor + ".")

@@ -8,7 +8,6 @@ import importlib.util
 import re
 from collections.abc import Iterator
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 
 from layerdiff.engines.patches import TABLES, TRANSFORMERS, Patch, Table
@@ -47,15 +46,11 @@ def applies(patch: Patch) -> bool:
 
 
 def _examine(table: Table) -> Iterator[tuple[str, str]]:
-    try:
-        version = metadata.version(table.package)
-    except metadata.PackageNotFoundError:
-        version = "of unknown version"
-    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    release = tuple(map(int, re.findall(r"\d+", table.version)[:2]))
     is_supported = table.oldest <= release <= table.newest
     # transformers is mostly used as a library of models, which needs no patch.
     is_library = table is TRANSFORMERS
-    name = f"{table.name} {version}" + " as a serving engine" * is_library
+    name = f"{table.name} {table.version}" + " as a serving engine" * is_library
     patches = [patch for patch in table.patches if applies(patch)]
     faults = {patch: why for patch in patches if (why := fault(patch))}
     if not faults and is_supported:

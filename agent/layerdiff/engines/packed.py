@@ -77,6 +77,13 @@ class History:
         return table
 
 
+def without_prompt(request: str, sampled: bool) -> History:
+    """Sampling goes by a request's prompt, so for one that has none the caller decides."""
+    history = History(request, ())
+    history.sampled = sampled
+    return history
+
+
 class Span(NamedTuple):
     """One request's rows in a pass."""
 
@@ -156,20 +163,16 @@ class PackedFeed(Feed):
         tokens, row = _by_position(spans, self.grid.length), 0
         for sequence, (history, length, start) in enumerate(spans):
             if history is not None and history.sampled and length:
-                own, first = (
-                    ids[row : row + length].tolist(),
-                    start if positions is None else int(positions[row]),
-                )
+                own = ids[row : row + length].tolist()
+                first = start if positions is None else int(positions[row])
                 tokens.table[row : row + length] = (
                     history.feed_encoder(own, sequence)
                     if self._is_encoder
                     else history.feed(own, first or 0, sequence)
                 )
             row += length
-        tokens.requests, tokens.schedule = (
-            tokens.requests * bool(self._spans),
-            self._schedule(len(spans), row),
-        )
+        tokens.requests = tokens.requests if self._spans else ()
+        tokens.schedule = self._schedule(len(spans), row)
         return tokens
 
     def _schedule(self, sequences: int, tokens: int) -> Schedule:
@@ -233,8 +236,4 @@ def _by_position(spans: list[Span], rows: int) -> Tokens:
 def _spans_by_position(positions: NDArray[np.int64] | None) -> list[Span]:
     assert positions is not None
     edges = [0, *(np.flatnonzero(np.diff(positions) != 1) + 1).tolist(), len(positions)]
-    spans = [Span(History("", ()), stop - start) for start, stop in pairwise(edges)]
-    for span in spans:
-        assert span.history is not None
-        span.history.sampled = True  # with no prompt to draw by
-    return spans
+    return [Span(without_prompt("", sampled=True), stop - start) for start, stop in pairwise(edges)]

@@ -3,6 +3,7 @@
 The adapters apply these tables, and `layerdiff doctor` checks them against the installed sources.
 """
 
+from importlib import metadata
 from typing import NamedTuple
 
 
@@ -29,6 +30,14 @@ class Table(NamedTuple):
     oldest: tuple[int, int]  # the supported releases, as major and minor
     newest: tuple[int, int]
     patches: tuple[Patch, ...]
+
+    @property
+    def version(self) -> str:
+        """Of the installed release, to follow the engine's name."""
+        try:
+            return metadata.version(self.package)
+        except metadata.PackageNotFoundError:
+            return "of unknown version"
 
     @property
     def supported(self) -> str:

@@ -15,6 +15,7 @@ from layerdiff.engines.packed import (
     adapter_condition,
     note_sampling,
     unknown,
+    without_prompt,
 )
 from layerdiff.kernels import fingerprint
 
@@ -60,7 +61,7 @@ class Requests:
                 else batch.num_scheduled_tokens.tolist()
             )
             # A request that began before the agent attached, or has ended since, has no prompt.
-            own = (self.histories.get(name) or _without_prompt(name) for name in names)
+            own = (self.histories.get(name) or without_prompt(name, False) for name in names)
             return list(map(Span, own, lengths, starts.tolist()))
 
         if self.sampled.isdisjoint(names):
@@ -87,12 +88,6 @@ def _history(request: Any) -> History:
     # After preemption, `prefill_token_ids` holds the answer so far too.
     prompt = getattr(request, "prefill_token_ids", None) or request.prompt_token_ids or ()
     return History(request.req_id, prompt, *conditions, asked=len(request.prompt_token_ids or ()))
-
-
-def _without_prompt(request: str) -> History:
-    history = History(request, ())
-    history.sampled = False
-    return history
 
 
 def _media_name(item: Any) -> str:

@@ -4,7 +4,6 @@ import functools
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from importlib import metadata
 from typing import Any
 
 from layerdiff.capture.hooks import passes
@@ -81,17 +80,11 @@ class Engine:
         if loss not in self._told:
             table = self._table
             reason = (
-                f"{table.name} {self._version()} is not laid out as expected ({_named(cause)}), "
+                f"{table.name} {table.version} is not laid out as expected ({_named(cause)}), "
                 f"so {loss}."
             )
             self._told[loss] = reason, f"Use {table.supported}, or upgrade layerdiff."
         return self._told[loss]
-
-    def _version(self) -> str:
-        try:
-            return metadata.version(self._table.package)
-        except metadata.PackageNotFoundError:
-            return "of unknown version"
 
     def _apply(self, patch: Patch) -> None:
         module, _, name = patch.cls.partition(":")

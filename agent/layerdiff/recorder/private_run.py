@@ -18,13 +18,13 @@ if TYPE_CHECKING:
 _CLEARED = ("STEPS", "SAMPLE", "THIN", "FILTER", "TAGS", "SERVER", "PRIVACY_KEY", "CONSOLE")
 
 
-def private_variables(store: Path, name: str) -> dict[str, str | None]:
+def private_variables(store: Path, name: str, **more: str | None) -> dict[str, str | None]:
     """The settings of a run that stays in the spool of `store`. None unsets a variable.
 
     They have the variables' names, so they suit a child process as well as a `Recorder`.
     """
     own = {"DIR": str(store), "RUN": name, "LAUNCH_ID": uuid.uuid4().hex, settings.QUIET: "1"}
-    values: dict[str, str | None] = dict.fromkeys(_CLEARED) | own
+    values: dict[str, str | None] = dict.fromkeys(_CLEARED) | own | more
     return {settings.PREFIX + key: value for key, value in values.items()}
 
 

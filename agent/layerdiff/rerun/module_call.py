@@ -1,25 +1,31 @@
 """One call of a module: what went in, what its children did, and what came out."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 
-from layerdiff.rerun.call import Call, Products, Way, name_outputs, narrowed
+from layerdiff.rerun.call import Products, Way, name_outputs, narrowed
 from layerdiff.rerun.chance import random_state
 from layerdiff.rerun.copies import StateBudget, copy_strided, memory, same_bits
-from layerdiff.rerun.module_rerun import Exchange, ModuleRerun, child_input_names, overwritten_name
+from layerdiff.rerun.module_rerun import (
+    CopiedCall,
+    Exchange,
+    ModuleRerun,
+    child_input_names,
+    overwritten_name,
+)
 from layerdiff.rerun.precision import Precision
-from layerdiff.rerun.stand_in import State, state_of
+from layerdiff.rerun.stand_in import state_of
 from layerdiff.rerun.structure import Copier, tensors_in
 
 # A module's own code rounds several times, where an operator rounds once.
 _TOLERANCE_STEPS = 2
 
 
-class ModuleCall(Call):
+class ModuleCall(CopiedCall):
     def __init__(
         self, target: Module, path: str, args: tuple[Any, ...], kwargs: dict[str, Any], whole: bool
     ) -> None:
@@ -29,15 +35,12 @@ class ModuleCall(Call):
         self._live = tensors_in((args, kwargs))
         copier = Copier(copy_strided, self.budget.copy if whole else None)
         self.args, self.kwargs = copier((args, kwargs))
-        self.state: State = copier(state_of(target), held=True) if whole else {}
+        self.state = copier(state_of(target), held=True) if whole else {}
         self.given = tensors_in((self.args, self.kwargs))
         self.random_state = random_state(self._live)
         self.children: list[Exchange] = []
-        # Set by the check before it reruns anything:
-        self.source = target  # the module whose code and weights a reference run uses
-        self.function: Callable[..., Any] | None = None  # in place of that code
-        self.hooks: tuple[list[Any], list[Any]] = [], []  # to run before and after
-        self.exact: Products = {}  # what the reference made
+        self.source = target
+        self.exact: Products = {}  # what the reference made, once a check has run it
 
     def finish(self, output: Any) -> None:
         self._live_output = output

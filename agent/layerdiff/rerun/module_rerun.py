@@ -3,13 +3,13 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from layerdiff.rerun.call import Products, Way, name_outputs
+from layerdiff.rerun.call import Call, Products, Way, name_outputs
 from layerdiff.rerun.chance import RandomState, private_generator
 from layerdiff.rerun.copies import StateBudget
 from layerdiff.rerun.errors import Unchecked
@@ -18,14 +18,12 @@ from layerdiff.rerun.sandbox import Sandbox
 from layerdiff.rerun.stand_in import (
     ConvertedOnRead,
     StandIns,
+    State,
     cast_weights,
     refusal,
     state_of,
 )
 from layerdiff.rerun.structure import Copier, tensors_in
-
-if TYPE_CHECKING:
-    from layerdiff.rerun.module_call import ModuleCall
 
 # Widen a larger weight only in the operator that uses it, which may read a part of it.
 _WIDENED_EARLY = 1 << 22
@@ -43,6 +41,20 @@ class Exchange:
     random_state: RandomState
 
 
+class CopiedCall(Call):
+    """What a rerun needs of a module's call. `ModuleCall` fills it in."""
+
+    target: Module
+    state: State
+    budget: StateBudget
+    random_state: RandomState
+    overwritten: dict[int, Tensor]  # inputs that it changed in place, as it left them
+    # A check sets these before it reruns anything:
+    source: Module  # the module whose code and weights a reference run uses
+    function: Callable[..., Any] | None = None  # in place of that code
+    hooks: tuple[list[Any], list[Any]] = [], []  # to run before and after
+
+
 def overwritten_name(index: int) -> str:
     return f"overwritten input {index}"
 
@@ -55,7 +67,7 @@ def child_input_names(child: Exchange, inputs: list[Tensor], calls: Counter[str]
 
 
 class ModuleRerun:
-    def __init__(self, call: "ModuleCall", way: Way, replayed: list[Exchange]) -> None:
+    def __init__(self, call: CopiedCall, way: Way, replayed: list[Exchange]) -> None:
         self._call, self._way = call, way
         self._sandbox = Sandbox(call, way, call.random_state)
         self._preparer = self._sandbox.preparer

@@ -10,13 +10,12 @@ from torch import Tensor
 from layerdiff.rerun.call import Call, Products, Way, name_outputs, narrowed
 from layerdiff.rerun.copies import copy_strided, require_plain
 from layerdiff.rerun.errors import Unchecked
-from layerdiff.rerun.precision import Precision
+from layerdiff.rerun.precision import TF32_EPS, Precision
 from layerdiff.rerun.sampling import Cut, sample
 from layerdiff.rerun.sandbox import Sandbox
 from layerdiff.rerun.schemas import by_name, facts, has_kernel, written_tensors
 from layerdiff.rerun.structure import map_arguments, tensors_in
 from layerdiff_core.interrupts import pass_on_interrupt
-from layerdiff_core.numerics.rounding import TF32_ROUNDOFF
 
 _TOLERANCE_STEPS = 1
 # These operators' results depend on the dtype by definition.
@@ -26,7 +25,6 @@ _SELECTING = frozenset({"topk", "sort", "max", "min", "kthvalue", "median"})
 # Only these operators' first result counts. The rest is scratch that varies by device.
 _WITH_SCRATCH = ("_scaled_dot_product", "_norm", "_with_indices", "_loss_forward")
 _ATTENTION = "_scaled_dot_product"
-_ROUNDS_TO_TF32 = 2 * TF32_ROUNDOFF
 
 
 class OperatorCall(Call):
@@ -57,7 +55,7 @@ class OperatorCall(Call):
             raise Unchecked("it returns no values")
         self.precision = Precision.of([*self.inputs(), *products.values()], _TOLERANCE_STEPS)
         if "convolution" in self._facts.name and any(t.is_cuda for t in products.values()):
-            self.precision = replace(self.precision, mode_eps=_ROUNDS_TO_TF32)  # cuDNN's default
+            self.precision = replace(self.precision, mode_eps=TF32_EPS)  # cuDNN's default
 
     def inputs(self) -> Iterator[Tensor]:
         for name, value in by_name(self.operator, self.args, self.kwargs).items():

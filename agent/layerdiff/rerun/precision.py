@@ -10,7 +10,7 @@ from layerdiff_core.numerics.rounding import ACCUMULATION_STEPS, TF32_ROUNDOFF, 
 
 WIDENED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-_TF32_EPS = 2 * TF32_ROUNDOFF
+TF32_EPS = 2 * TF32_ROUNDOFF
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Precision:
         coarsest = max([*dtypes.intersection(WIDENED), *modes], key=_eps, default=torch.float32)
         mode_eps = max(map(_eps, modes), default=0.0)
         if "cuda" in devices and _tf32_allowed():
-            mode_eps = max(mode_eps, _TF32_EPS)
+            mode_eps = max(mode_eps, TF32_EPS)
         single = coarsest.itemsize == 2 or "mps" in devices  # MPS has no float64
         return cls(coarsest, torch.float32 if single else torch.float64, mode_eps, steps)
 

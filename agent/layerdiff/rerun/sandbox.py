@@ -78,7 +78,7 @@ class Sandbox(KernelMode):
         for tensor in given:
             require_plain(tensor)
         written = written_tensors(op, args, kwargs)
-        self._guard(op, args, written)
+        self._guard(op, written)
         if known.is_view:
             if self._wide and op is torch.ops.aten.view.dtype and args[0].dtype in WIDENED:
                 raise Unchecked("it reads the bits of floats, which has no wider form")
@@ -96,11 +96,8 @@ class Sandbox(KernelMode):
         result = self._compute(op, args, kwargs)
         if known.name in _PICKING and not written:
             result = self._placed(result)
-        if (
-            self._way.jitter is not None
-            and not written
-            and _counts_in_floats(known.name, args, result)
-        ):
+        adds_noise = self._way.jitter is not None and not written
+        if adds_noise and _counts_in_floats(known.name, args, result):
             result = self.preparer.jittered(result, torch.float32)
         if self._way.choices is not None:
             self._way.choices.see(known.name, args, result)
@@ -111,7 +108,7 @@ class Sandbox(KernelMode):
             self._unwritten |= made
         return result
 
-    def _guard(self, op: Any, args: tuple[Any, ...], written: list[Tensor]) -> None:
+    def _guard(self, op: Any, written: list[Tensor]) -> None:
         if any(memory(tensor) not in self._owned for tensor in written):
             raise Unchecked("it writes to state that a rerun cannot have a copy of")
         if facts(op).is_aten or op.namespace in ("prim", "prims", "profiler"):

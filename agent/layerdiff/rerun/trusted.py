@@ -66,9 +66,8 @@ def other_routes(op: Any) -> Iterator[Kernel]:
     inputs = tuple(name for name in known.parameters if name not in known.outs)
     for sibling in _siblings(known.name.removesuffix("_")):
         theirs = facts(sibling)
-        if theirs.parameters != inputs + theirs.outs or _types(sibling, inputs) != _types(
-            op, inputs
-        ):
+        takes_the_same = theirs.parameters == inputs + theirs.outs
+        if not takes_the_same or _types(sibling, inputs) != _types(op, inputs):
             continue
         # An `out` overload with no CPU kernel of its own is generated, and calls the plain one.
         if theirs.outs and has_kernel(sibling, "CPU") and not is_overridden(sibling):

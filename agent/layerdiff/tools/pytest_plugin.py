@@ -63,7 +63,7 @@ class Golden:
             pytest.fail(f"There is no golden file {golden}. Write it with {_UPDATE}.", False)
         with scratch_store() as store:
             name = "golden" if self._updates else "this test"
-            variables = private_variables(store.folder, name) | {"LAYERDIFF_PROJECT": None}
+            variables = private_variables(store.folder, name, PROJECT=None)
             del variables["LAYERDIFF_PRIVACY_KEY"]  # the golden file is hashed, so hash this too
             with private_run(model, variables):
                 yield

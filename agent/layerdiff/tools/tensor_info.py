@@ -4,6 +4,7 @@ import reprlib
 
 import torch
 
+from layerdiff_core.errors import first_line
 from layerdiff_core.interrupts import pass_on_interrupt
 
 _SAMPLE = 5
@@ -35,7 +36,7 @@ def get_tensor_info(value: object) -> str:
         fields |= _statistics(_stored_values(value.detach()))
     except (RuntimeError, TypeError) as error:  # meta, fake and packed tensors have none to read
         pass_on_interrupt(error)
-        reason = str(error).partition("\n")[0][:100]
+        reason = first_line(error)[:100]
         fields |= {"min": None, "max": None, "mean": None, "values": f"unreadable ({reason})"}
     return " ".join(f"{key}={field}" for key, field in fields.items())
 

@@ -90,9 +90,8 @@ def _grouped(occurrences: list[TokenOccurrence], are_replicas: bool) -> list[lis
     for each in occurrences:
         ref = each.ref
         work = (ref.step, ref.request_of(int(each.token["sequence"])), each.parts[0][1])
-        roots.setdefault(ref.root, {}).setdefault(id(each) if are_replicas else work, []).append(
-            each
-        )
+        copies = roots.setdefault(ref.root, {})
+        copies.setdefault(id(each) if are_replicas else work, []).append(each)
     return [
         [sorted(copy, key=lambda each: each.ref.rank) for copy in copies.values()]
         for copies in roots.values()
@@ -130,10 +129,8 @@ def _results(item: Pass) -> NDArray[np.float32]:
             found = waiting & (item.axes[spec.axis] >= 0)
             rows = item.rows_of(tensor)[0, item.axes[spec.axis, found]]
             is_sound = (rows["nan"] + rows["posinf"] == 0)[:, None]
-            results[found], waiting = (
-                np.where(is_sound, rows["buckets"], _NOT_FINITE),
-                waiting & ~found,
-            )
+            results[found] = np.where(is_sound, rows["buckets"], _NOT_FINITE)
+            waiting &= ~found
         if len(axes) == len(item.axes) or not waiting.any():
             break
     return results

@@ -126,8 +126,8 @@ def build_graph(
         elif not site.is_output and not owner.inputs and not made[owner]:
             # Compiled code hides all that ran between the last probe and this one.
             owner, unseen = _owner_of_gap(owner, uncompared_modules), max(unseen, 1)
-        read = [n for n in sources if not n.is_choice]
-        dtypes = {s.spec.dtype for m in (match, *(n.match for n in read)) for s in _sites(m)}
+        read = [match, *(n.match for n in sources if not n.is_choice)]
+        dtypes = {s.spec.dtype for each in read for s in each.hypothesis.sites}
         kind: CodeKind = "opaque"
         if owner is call and not unseen and not any(child.outputs for child in call.children):
             kind = leaf_kind(call, site, weights.of(call))
@@ -170,10 +170,6 @@ def _in_order(
     return sorted(matches, key=lambda site: places[matches[site].hypothesis.baseline[-1]])
 
 
-def _sites(match: Match) -> tuple[TensorSite, ...]:
-    return match.hypothesis.candidate + match.hypothesis.baseline
-
-
 def _ancestry(call: CallInfo | None) -> Iterator[CallInfo]:
     while call is not None:
         yield call
@@ -186,10 +182,7 @@ def _is_projection(call: CallInfo, weights: OwnWeights) -> bool:
     return leaf_kind(call, call.outputs[0], weights.of(call)) == "matrix"
 
 
-def _owner_of_gap(
-    entered: CallInfo,
-    uncompared_modules: Counter[CallInfo | None],
-) -> CallInfo:
+def _owner_of_gap(entered: CallInfo, uncompared_modules: Counter[CallInfo | None]) -> CallInfo:
     """The nearest of the calls just entered that holds unseen modules, such as a layer's norm."""
     outer = takewhile(lambda call: not call.inputs, _ancestry(entered.parent))
     return next((call for call in outer if uncompared_modules[call]), entered)

@@ -17,6 +17,10 @@ class Hypothesis(NamedTuple):
     baseline: tuple[TensorSite, ...]
     certain: bool = False  # by name alone, so a poor fit is a fault and not a mismatch
 
+    @property
+    def sites(self) -> tuple[TensorSite, ...]:
+        return self.candidate + self.baseline
+
 
 class Hypotheses:
     def __init__(self, names: ModuleNames, baseline: SiteTable, candidate: SiteTable) -> None:
@@ -128,15 +132,12 @@ def _same_signature(ours: CallInfo, theirs: CallInfo) -> bool:
         return _pairs(ours.outputs) == _pairs(theirs.outputs)
     if ours.children and theirs.children and _arguments(ours) != _arguments(theirs):
         return False  # another engine may carry the residual stream past the block
-    return (
-        _pairs(ours.inputs) == _pairs(theirs.inputs)
-        and _pairs(ours.outputs) == _pairs(theirs.outputs)
-        and (
-            ours.cls == theirs.cls
-            or _widening(ours) == _widening(theirs)
-            or not _gated(ours, theirs)
-        )
-    )
+    if _pairs(ours.inputs) != _pairs(theirs.inputs):
+        return False
+    if _pairs(ours.outputs) != _pairs(theirs.outputs):
+        return False
+    # An activation that includes its product halves the width, where a plain one keeps it.
+    return ours.cls == theirs.cls or {_widening(ours), _widening(theirs)} != {0.5, 1.0}
 
 
 def _slots(call: CallInfo) -> set[tuple[bool, str, int]]:
@@ -156,8 +157,3 @@ def _pairs(sites: list[TensorSite]) -> bool:
 def _widening(call: CallInfo) -> float:
     floats = [site for site in call.inputs if site.is_float]
     return _main(call)[0].width / floats[0].width if floats and _main(call) else 0.0
-
-
-def _gated(ours: CallInfo, theirs: CallInfo) -> bool:
-    """One keeps its width and the other halves it: an activation with and without its product."""
-    return {_widening(ours), _widening(theirs)} == {0.5, 1.0}

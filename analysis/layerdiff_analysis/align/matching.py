@@ -53,11 +53,16 @@ class Match:
         return ", ".join(filter(None, [*words, ranks.get(self.placement)]))
 
 
+def place_in_layer(site: TensorSite) -> tuple[str, bool, str]:
+    """Equal for the same site in each layer."""
+    return role(site.call.key.place), site.is_output, site.slot
+
+
 def match_sites(
     sites: list[TensorSite], hypotheses: Hypotheses, candidate: Side, baseline: Side
 ) -> dict[TensorSite, Match]:
     found = {
-        site: [m for o in hypotheses.of(site) for m in _matches(site, o, candidate, baseline)]
+        site: [m for o in hypotheses.of(site) for m in _matches(o, candidate, baseline)]
         for site in sites
     }
     settled = {s: m[0] for s, m in found.items() if len(m) == 1 and m[0].hypothesis.certain}
@@ -68,9 +73,7 @@ def match_sites(
     groups: dict[tuple[object, ...], list[TensorSite]] = {}
     for site, matches in doubtful.items():
         keys = frozenset(match.key for match in matches)
-        groups.setdefault((role(site.call.key.place), site.is_output, site.slot, keys), []).append(
-            site
-        )
+        groups.setdefault((place_in_layer(site), keys), []).append(site)
     for group in groups.values():
         best: dict[tuple[object, ...], dict[TensorSite, Match]] = {}
         for site in group:
@@ -83,12 +86,8 @@ def match_sites(
     return settled
 
 
-def _matches(
-    site: TensorSite, hypothesis: Hypothesis, candidate: Side, baseline: Side
-) -> list[Match]:
-    statistics_only = any(
-        s.spec.statistics_only for s in hypothesis.candidate + hypothesis.baseline
-    )
+def _matches(hypothesis: Hypothesis, candidate: Side, baseline: Side) -> list[Match]:
+    statistics_only = any(s.spec.statistics_only for s in hypothesis.sites)
     pairs = [
         (ours, theirs)
         for ours, theirs in product(
@@ -105,8 +104,7 @@ def _matches(
         len(ours.pieces[0].copies) == len(theirs.pieces[0].copies)
     ):
         pairs = pairs[:1]
-    others = hypothesis.candidate + hypothesis.baseline
-    key = (hypothesis.how, *((role(s.call.key.place), s.is_output, s.slot) for s in others))
+    key = (hypothesis.how, *map(place_in_layer, hypothesis.sites))
     return [
         Match(hypothesis, ours.placement, blocks_between(ours, theirs, statistics_only), key)
         for ours, theirs in pairs

@@ -13,8 +13,7 @@ import numpy as np
 
 from layerdiff_analysis.align.blocks import Block, measure_blocks
 from layerdiff_analysis.align.gather import Gathered
-from layerdiff_analysis.align.matching import Match
-from layerdiff_analysis.align.module_names import role
+from layerdiff_analysis.align.matching import Match, place_in_layer
 from layerdiff_analysis.medians import row_medians
 from layerdiff_analysis.read.sites import CallInfo, TensorSite
 from layerdiff_analysis.rounding import row_roundoff
@@ -45,15 +44,15 @@ def mark_reordered(
     if not far:
         return
     results = _Results(matches, fits, far)
-    votes: Counter[tuple[object, bool]] = Counter()
+    votes: Counter[tuple[object, int, bool]] = Counter()
     outcomes: dict[tuple[TensorSite, int], bool | None] = {}
     for site in far:
         for number, fit in enumerate(fits[site]):
             if fit.error > _FAR:
                 outcomes[site, number] = outcome = results.is_harmless(site, fit)
-                votes[_role(site, number), bool(outcome)] += outcome is not None
+                votes[place_in_layer(site), number, bool(outcome)] += outcome is not None
     for (site, number), outcome in outcomes.items():
-        harmless, harmful = (votes[_role(site, number), each] for each in (True, False))
+        harmless, harmful = (votes[place_in_layer(site), number, each] for each in (True, False))
         if outcome or harmless >= max(harmful, 1):
             for twin in (twin for twin in (site, *site.twins) if twin in far):
                 blocks = list(matches[twin].blocks)
@@ -102,8 +101,7 @@ class _Results:
         errors = [min(given, default=0.0), *(e for e in (*given, least) if e <= _FAR)]
         if not call.children and errors[0] > _FAR and (around := self._around(call)):
             return self._handed(around)  # its only input is the reordered one
-        hypothesis = self._matches[result].hypothesis
-        dtypes = (site.spec.dtype for site in hypothesis.candidate + hypothesis.baseline)
+        dtypes = (site.spec.dtype for site in self._matches[result].hypothesis.sites)
         return math.hypot(max(errors), 2 * max(map(row_roundoff, dtypes)))
 
     def _main(self, call: CallInfo) -> TensorSite | None:
@@ -128,10 +126,6 @@ def _is_by_product(site: TensorSite, far: set[TensorSite]) -> bool:
     places = (site, *site.twins)
     is_unread = all(each.is_output and not each.main for each in places)
     return is_unread and not any(s.main and s in far for each in places for s in each.call.outputs)
-
-
-def _role(site: TensorSite, block: int) -> tuple[object, ...]:
-    return role(site.call.key.place), site.is_output, site.slot, block
 
 
 def _fits(

@@ -39,20 +39,12 @@ class Side:
         ]
 
     def rank_slots(self, site: TensorSite) -> list[int]:
-        rank_slots = [
-            rank_slot
-            for rank_slot, present in enumerate(self._present[site.first_segment_id])
-            if present
-        ]
+        rank_slots = self._holders(site)
         if len(set(self._stage)) == 1 or not rank_slots:
             return rank_slots
         # A call that spans stages has its inputs in the first and its outputs in the last.
-        spanned = [
-            self._stage[rank_slot]
-            for other in site.call.inputs + site.call.outputs
-            for rank_slot, present in enumerate(self._present[other.first_segment_id])
-            if present
-        ]
+        sites = site.call.inputs + site.call.outputs
+        spanned = [self._stage[rank_slot] for other in sites for rank_slot in self._holders(other)]
         stage = max(spanned) if site.is_output else min(spanned)
         return [rank_slot for rank_slot in rank_slots if self._stage[rank_slot] == stage]
 
@@ -72,26 +64,14 @@ class Side:
         if recorded := self._as_recorded(site, rank_slots, segment_ids):
             return [recorded]
         views = [View("replica", each)]
-        if site.is_float and any(
-            len(self._distinct(rank_slots, segment_id)) > 1 for segment_id, _ in segment_ids
-        ):
-            summed = (
-                Piece(w, (tuple(Term(rank_slot, a, w) for rank_slot in rank_slots),))
-                for a, w in segment_ids
-            )
-            views.append(View("partial", tuple(summed)))
-        views.append(
-            View(
-                "shard",
-                tuple(_shards(rank_slots, segment_id, width) for segment_id, width in segment_ids),
-            )
-        )
+        distinct = {at: self._distinct(rank_slots, at) for at, _ in segment_ids}
+        if site.is_float and any(len(own) > 1 for own in distinct.values()):
+            views.append(_summed(rank_slots, segment_ids))
+        shards = tuple(_shards(rank_slots, at, width) for at, width in segment_ids)
+        views.append(View("shard", shards))
         # With fewer key-value heads than ranks, several ranks hold the same shard.
-        fewer = tuple(
-            _shards(self._distinct(rank_slots, segment_id), segment_id, width)
-            for segment_id, width in segment_ids
-        )
-        if fewer != views[-1].pieces and sum(piece.width for piece in fewer) > site.width:
+        fewer = tuple(_shards(distinct[at], at, width) for at, width in segment_ids)
+        if fewer != shards and sum(piece.width for piece in fewer) > site.width:
             views.append(View("shard", fewer))
         return views
 
@@ -101,11 +81,7 @@ class Side:
         """Where the agent knew each rank's part, no guess is needed."""
         offsets = self.gathered.offsets
         if site.spec.placement == "partial":
-            terms = (
-                (width, tuple(Term(slot, at, width) for slot in rank_slots))
-                for at, width in segment_ids
-            )
-            return View("partial", tuple(Piece(width, (own,)) for width, own in terms))
+            return _summed(rank_slots, segment_ids)
         if site.spec.placement != "shard" or not all(
             (slot, at) in offsets for slot in rank_slots for at, _ in segment_ids
         ):
@@ -116,11 +92,22 @@ class Side:
             pieces.append(_shards([holders[offset] for offset in sorted(holders)], at, width))
         return View("shard", tuple(pieces))
 
+    def _holders(self, site: TensorSite) -> list[int]:
+        return [slot for slot, has in enumerate(self._present[site.first_segment_id]) if has]
+
     def _distinct(self, rank_slots: list[int], segment_id: int) -> list[int]:
         places = self.gathered.index[rank_slots, segment_id]
         hashes = self.gathered.pool["hash"][places[:, (places != ABSENT).all(axis=0)]]
         first = np.unique(hashes, axis=0, return_index=True)[1] if hashes.size else [0]
         return [rank_slots[index] for index in sorted(first)]
+
+
+def _summed(rank_slots: list[int], segment_ids: list[tuple[int, int]]) -> View:
+    pieces = (
+        Piece(width, (tuple(Term(slot, at, width) for slot in rank_slots),))
+        for at, width in segment_ids
+    )
+    return View("partial", tuple(pieces))
 
 
 def _shards(rank_slots: list[int], segment_id: int, width: int) -> Piece:

@@ -8,7 +8,7 @@ import numpy as np
 from layerdiff_analysis.align.graph import MatchedTensor
 from layerdiff_analysis.blame.predict.expected import Expected
 from layerdiff_analysis.medians import finite_median
-from layerdiff_analysis.read.sites import TensorSite
+from layerdiff_analysis.read.sites import CallInfo, TensorSite
 from layerdiff_core.config.rules import Rules
 from layerdiff_core.models.report import Report
 
@@ -61,9 +61,8 @@ class PassedRuns:
                 self._by_module.setdefault(layer.module, []).append(measured)
 
     def at(self, node: MatchedTensor) -> MeasuredNoise | None:
-        known = (
-            self._by_module.get(node.site.call.label) if node.site.main and node.from_leaf else None
-        )
+        is_result = node.site.main and node.from_leaf
+        known = self._by_module.get(node.site.call.label) if is_result else None
         return max(known, key=lambda measured: measured.gain) if known else None
 
 
@@ -71,6 +70,7 @@ class UserLimits:
     def __init__(self, limits: Mapping[str, float]) -> None:
         self._limits = [(Rules.parse(rule), limit) for rule, limit in limits.items()]
 
-    def of(self, module: str, cls: str) -> float | None:
+    def of(self, call: CallInfo) -> float | None:
         """The last rule that matches wins."""
-        return next((v for rules, v in reversed(self._limits) if rules.matches(module, cls)), None)
+        name = call.module, call.cls
+        return next((v for rules, v in reversed(self._limits) if rules.matches(*name)), None)

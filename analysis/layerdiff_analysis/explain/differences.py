@@ -72,9 +72,8 @@ def _attribute_differences(alignment: Alignment) -> list[Difference]:
         for path in model.attributes if model else ():
             for name, theirs, ours in changed_attributes(alignment, root, path):
                 key = f"{path}.{name}".lstrip(".")
-                groups.setdefault((role(key), repr(theirs), repr(ours)), (theirs, ours, []))[
-                    2
-                ].append(key)
+                shared = role(key), repr(theirs), repr(ours)
+                groups.setdefault(shared, (theirs, ours, []))[2].append(key)
     return [
         Difference(
             kind="attribute",

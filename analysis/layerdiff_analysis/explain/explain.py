@@ -3,6 +3,7 @@
 import numpy as np
 
 from layerdiff_analysis.blame.attribute.suspects import Suspect
+from layerdiff_analysis.blame.detect.excess import Values
 from layerdiff_analysis.blame.evidence import Mark
 from layerdiff_analysis.explain.compared import Compared
 from layerdiff_analysis.explain.differences import changed_attributes
@@ -49,14 +50,12 @@ def culprit_of(suspect: Suspect, compared: Compared) -> Culprit:
         else _caveat(suspect, compared),
     ]
     label = suspect.call.label
+    is_operator = suspect.call.key.kind == "operator" and ":" in label
+    positions = evidence.token_pairs["position"][affected]
     return Culprit(
-        module=label.rpartition(":")[0]
-        if suspect.call.key.kind == "operator" and ":" in label
-        else label,
+        module=label.rpartition(":")[0] if is_operator else label,
         cls=suspect.call.cls,
-        first_position=int(evidence.token_pairs["position"][affected].min())
-        if affected.any()
-        else None,
+        first_position=int(positions.min()) if len(positions) else None,
         explanation=" ".join(filter(None, sentences)),
         signs=[name for name, _ in signs],
         rel_l2=None if fault.node.is_choice else error,
@@ -77,7 +76,7 @@ def _headline(suspect: Suspect, error: float | None, gain: float | None, compare
         how = "such as positions" if shift is None else f"positions shifted by {shift:+g}"
         return f"It gives {site.call.label} other integers than the baseline does: {how}."
     if suspect.fault.node.is_choice:
-        if (compared.evidence.marks[site.id] & int(Mark.NO_TIE)).any():
+        if compared.evidence.has(Mark.NO_TIE, site.id).any():
             return (
                 "It does not pick the best of its own scores, as the baseline does, and no near "
                 "tie explains that."
@@ -106,53 +105,46 @@ def _nature(suspect: Suspect, compared: Compared) -> list[Sign]:
     at, affected = fault.node.site.id, fault.affected
     if suspect.cause in ("unreduced", "integers") or fault.node.is_choice:
         return [({"unreduced": "missing_all_reduce"}.get(suspect.cause, "other_choices"), "")]
-    marks = evidence.marks[at][affected]
+    error, ratios = finite_median(evidence.own[at][affected]), evidence.log_ratio[at][affected]
     signs = []
     if np.isinf(evidence.own[at][affected]).any():
         signs.append(("nonfinite", "The first NaN or Inf appears here, from finite inputs."))
-    elif np.mean((marks & int(Mark.ALL_ZERO)) != 0) > 0.9:
+    elif evidence.has(Mark.ALL_ZERO, at)[affected].mean() > 0.9:
         signs.append(("all_zero", "The output is all zeros."))
     elif fault.node.match.blocks[0].statistics_only:
-        if shift := finite_median(evidence.log_ratio[at][affected]):
+        if shift := finite_median(ratios):
             signs.append(("norm_ratio", f"Its norm is {np.exp(shift):.2f} times the baseline's."))
-    elif (ratio := _constant_gain(suspect, compared)) is not None:
+    elif (ratio := _constant_gain(ratios, error)) is not None:
         digits = 2 if abs(ratio - 1) >= 0.015 else 4
         signs.append(("constant_gain", f"It has a constant gain of {ratio:.{digits}f}."))
-    elif _keeps_its_length(suspect, compared):
+    # A norm's rows keep their length whatever the fault is.
+    elif fault.node.code_kind != "scaling" and _keeps_its_length(ratios, error or 0.0):
         words = "Its rows keep their length, as when heads or channels are permuted or rotated."
         signs.append(("same_length", words))
     elif offsets := compared.observer.offsets.get(fault.node.site):
         total, squares, count = offsets
         if count >= 4 and total @ total > 0.8 * squares * count:
             signs.append(("constant_offset", "It adds the same offset on every token."))
-    if shift := _shift_of_positions(suspect, compared):
-        signs.append(
-            ("shifted_positions", f"Positions are shifted by {shift:+g} in some requests.")
-        )
-    if (marks & int(Mark.SHARP)).any() and fault.node.unit_roundoff > FLOAT32_ROUNDOFF:
+    shifts = compared.observer.shifts.items()
+    if shift := next((by for site, by in shifts if site.call.parent is suspect.call), None):
+        words = f"Positions are shifted by {shift:+g} in some requests."
+        signs.append(("shifted_positions", words))
+    if evidence.has(Mark.SHARP, at)[affected].any() and fault.node.unit_roundoff > FLOAT32_ROUNDOFF:
         advice = "Its scores are so large that rounding may be the cause: try float32 here."
         signs.append(("large_scores", advice))
-    if (marks & int(Mark.REPLICAS_DIFFER)).any():
+    if evidence.has(Mark.REPLICAS_DIFFER, at)[affected].any():
         signs.append(("replicas_disagree", "Its replicas disagree across ranks."))
     return signs
 
 
-def _keeps_its_length(suspect: Suspect, compared: Compared) -> bool:
-    evidence, fault = compared.evidence, suspect.fault
-    at = fault.node.site.id
-    moved = finite_median(np.abs(evidence.log_ratio[at][fault.affected]))
-    error = finite_median(evidence.own[at][fault.affected]) or 0.0
-    # Skip norms. Their rows keep their length whatever the fault is.
-    is_free = fault.node.code_kind != "scaling" and fault.affected.sum() >= 4
-    return bool(is_free and moved is not None and error > 0.3 and moved < error / 400)
+def _keeps_its_length(ratios: Values, error: float) -> bool:
+    """`ratios` are the logarithms of the wrong rows' lengths over the baseline's."""
+    moved = finite_median(np.abs(ratios))
+    return len(ratios) >= 4 and moved is not None and error > 0.3 and moved < error / 400
 
 
-def _constant_gain(suspect: Suspect, compared: Compared) -> float | None:
-    evidence, fault = compared.evidence, suspect.fault
-    at = fault.node.site.id
-    ratios = evidence.log_ratio[at][fault.affected]
+def _constant_gain(ratios: Values, error: float | None) -> float | None:
     shift = finite_median(ratios)
-    error = finite_median(evidence.own[at][fault.affected])
     if not shift or not error or (finite_median(np.abs(ratios - shift)) or 0) > 0.2 * abs(shift):
         return None
     ratio = float(np.exp(shift))
@@ -164,9 +156,8 @@ def _extent(suspect: Suspect, compared: Compared) -> list[Sign]:
     affected, spared = fault.affected, fault.judged & ~fault.affected
     count, total = int(affected.sum()), int(fault.judged.sum())
     positions, decode = token_pairs["position"], token_pairs["decode"]
-    if not count or (
-        count >= 0.9 * total and not (decode[spared].any() and not decode[affected].any())
-    ):
+    spares_decode = decode[spared].any() and not decode[affected].any()
+    if not count or (count >= 0.9 * total and not spares_decode):
         return []
     first = int(positions[affected].min())
     later = fault.judged & (positions >= first)
@@ -176,11 +167,7 @@ def _extent(suspect: Suspect, compared: Compared) -> list[Sign]:
         return [("one_expert", f"Only the tokens sent to expert {expert} are affected.")]
     if decode[affected].all() and not decode[spared].all():
         return [("decode_only", f"It is decode only, from position {first}: prefill is right.")]
-    if (
-        not decode[affected].any()
-        and decode[spared].any()
-        and count >= 0.8 * (fault.judged & ~decode).sum()
-    ):
+    if spares_decode and count >= 0.8 * (fault.judged & ~decode).sum():
         return [("prefill_only", "It is prefill only: decode is right.")]
     if first > 2 and count >= 0.8 * later.sum():
         return [("from_position", f"It is wrong from position {first} on.")]
@@ -231,11 +218,6 @@ def _weights(suspect: Suspect) -> list[Sign]:
     return [("weights_differ", f"Its weights differ: {', '.join(parts)}.")] if parts else []
 
 
-def _shift_of_positions(suspect: Suspect, compared: Compared) -> float | None:
-    shifts = compared.observer.shifts.items()
-    return next((by for site, by in shifts if site.call.parent is suspect.call), None)
-
-
 def _attributes(suspect: Suspect, compared: Compared) -> list[Sign]:
     call, signs = suspect.call, []
     changed = changed_attributes(compared.alignment, call.key.root, call.module)
@@ -277,7 +259,7 @@ def _caveat(suspect: Suspect, compared: Compared) -> str:
     if suspect.cause != "gain" or suspect.weights:
         return ""
     if not node.uncompared_modules:
-        is_sum = (compared.evidence.marks[node.site.id] & int(Mark.SUM)).any()
+        is_sum = compared.evidence.has(Mark.SUM, node.site.id).any()
         has_gap = compared.evidence.token_pairs["after_gap"].any()
         return _AFTER_GAP if node.mixes_rows and has_gap and not is_sum else ""
     if not (suspect.call.inputs or suspect.call.children):

@@ -27,8 +27,8 @@ def notes_on(
             f"Culprits, their counts and the medians come from {len(evidence.token_pairs)} tokens: "
             "a fair sample and the most suspicious of all. Other metrics cover every token."
         )
-    differing = np.asarray((evidence.marks & int(Mark.REPLICAS_DIFFER)).any(axis=1))
-    first = next((node for node in compared.alignment.nodes if differing[node.site.id]), None)
+    nodes = compared.alignment.nodes
+    first = next((n for n in nodes if evidence.has(Mark.REPLICAS_DIFFER, n.site.id).any()), None)
     if first and not culprits:
         notes.append(
             f"Replicas disagree across ranks from {first.site.call.label or 'the root'} on, "
@@ -39,11 +39,7 @@ def notes_on(
             f"The attention scores in {sharpest[1]} are so large that rounding alone explains its "
             f"error of about {error_percent(sharpest[0])}. A fault there could hide: try float32."
         )
-    flips = sum(
-        int((evidence.own[node.site.id] > 0).sum())
-        for node in compared.alignment.nodes
-        if node.is_choice
-    )
+    flips = sum(int((evidence.own[node.site.id] > 0).sum()) for node in nodes if node.is_choice)
     if flips and not culprits:
         notes.append(f"Near ties explain the choices of experts that differ: {flips:,}.")
     if blame.offsetting:
@@ -106,9 +102,8 @@ def _changed_weights(compared: Compared) -> list[str]:
 def _sharpest_attention(compared: Compared) -> tuple[float, str] | None:
     """The largest error that was put down to large scores, and its module."""
     evidence, found = compared.evidence, []
-    sharp = np.asarray((evidence.marks & int(Mark.SHARP)).any(axis=1))
     for node in compared.alignment.nodes:
-        if node.owner and sharp[node.site.id]:
+        if node.owner and evidence.has(Mark.SHARP, node.site.id).any():
             error = finite_median(evidence.own[node.site.id]) or 0.0
             handed = [finite_median(evidence.error[n.site.id]) or 0.0 for n in node.sources]
             if error > max(_NOTABLE_ERROR, 3 * max(handed, default=0)):

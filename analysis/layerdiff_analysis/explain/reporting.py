@@ -18,11 +18,7 @@ from layerdiff_analysis.explain.differences import differences
 from layerdiff_analysis.explain.explain import culprit_of
 from layerdiff_analysis.explain.findings import fold
 from layerdiff_analysis.explain.floor_used import floor_used
-from layerdiff_analysis.explain.grafted import (
-    add_causes,
-    isolate_command,
-    with_isolation,
-)
+from layerdiff_analysis.explain.grafted import add_causes, isolate_command, with_isolation
 from layerdiff_analysis.explain.notes import notes_on
 from layerdiff_analysis.explain.output import next_tokens_of, output_effect
 from layerdiff_analysis.health.scan import HealthScan
@@ -38,14 +34,7 @@ from layerdiff_analysis.verdict.excuses import unaccepted_weights
 from layerdiff_analysis.verdict.gates import with_gates
 from layerdiff_analysis.verdict.isolation import with_isolation_reasons
 from layerdiff_analysis.verdict.requests import Requests
-from layerdiff_core.models.report import (
-    CompareOptions,
-    Culprit,
-    Difference,
-    Layer,
-    Report,
-    RunRef,
-)
+from layerdiff_core.models.report import CompareOptions, Culprit, Difference, Layer, Report, RunRef
 from layerdiff_core.models.verdict import decide
 
 # Rounding builds up through a model to about this many steps.

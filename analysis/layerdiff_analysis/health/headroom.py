@@ -1,5 +1,6 @@
 """How near the modules' outputs come to the limits of float16 and float8."""
 
+from layerdiff_core.config.rules import is_inside
 from layerdiff_core.models.report import HealthFinding
 
 FLOAT16_MAX = 65504.0
@@ -33,10 +34,6 @@ def headroom_findings(peaks: dict[tuple[str, str], float]) -> list[HealthFinding
     if unscaled:
         found.append(_needs_scale(*unscaled[0], others=len(unscaled) - 1))
     return found
-
-
-def is_inside(path: str, outer: str) -> bool:
-    return path != outer and (not outer or path.startswith(outer + "."))
 
 
 def _near_float16(module: str, dtype: str, peak: float) -> HealthFinding:

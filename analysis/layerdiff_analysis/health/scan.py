@@ -5,9 +5,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from layerdiff_analysis.health.flow import Made, flow_of
-from layerdiff_analysis.health.headroom import LEAST_NOTABLE_PEAK, headroom_findings, is_inside
+from layerdiff_analysis.health.headroom import LEAST_NOTABLE_PEAK, headroom_findings
 from layerdiff_analysis.health.nonfinite import Caches, find_origin
 from layerdiff_analysis.health.rows import PassRows
+from layerdiff_core.config.rules import is_inside
 from layerdiff_core.format.frame import Frame
 from layerdiff_core.models.report import HealthFinding
 from layerdiff_core.records import Layout

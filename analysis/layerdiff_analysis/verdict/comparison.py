@@ -109,11 +109,9 @@ def earned(case: Case, evidence: Reason) -> Iterator[Reason]:
 def run_reasons(case: Case) -> Iterator[Reason]:
     """What each run reports of itself."""
     baseline, candidate = case.compared.alignment.baseline, case.compared.alignment.candidate
-    runs = (
-        {"run": candidate}
-        if baseline is candidate
-        else {"candidate": candidate, "baseline": baseline}
-    )
+    runs = {"candidate": candidate, "baseline": baseline}
+    if baseline is candidate:
+        runs = {"run": candidate}
     for side, run in runs.items():
         before = baseline.mishaps.raised if side == "candidate" else None
         yield from mishap_reasons(run.mishaps, side, before)

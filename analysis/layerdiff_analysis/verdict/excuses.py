@@ -23,7 +23,6 @@ from layerdiff_core.render.numbers import error_percent
 
 _LIKE_NOISE = 2.0  # an error may be this many times the one that was accepted
 _LEAST_UNROUTED = 0.25  # the share of tokens that drift is measured on
-_LEAST_ROWS, _LEAST_WIDTH = 8, 32  # for a statement about rows' lengths
 _LEAST_GAIN = 0.02
 _GAIN_IN_NOISE = 0.2  # of the noise run's error, that random error can turn into a steady gain
 _GAIN_IN_FORMAT = 0.5  # and of a quantized module's own error
@@ -109,7 +108,7 @@ def _place_of_drift(
     enough = (known & ~rerouted).sum(axis=1) >= _LEAST_UNROUTED * counts
     if enough[outputs[-1]]:
         return outputs[-1]
-    sums = expected.is_sum.any(axis=1)
+    sums = np.asarray(expected.is_sum.any(axis=1))
     usable = [n for n in outputs if enough[n] and _is_wide(expected, nodes[n])]
     # A branch's error says little of the output's, so a residual sum is preferred.
     return next(iter([n for n in usable if sums[nodes[n].site.id]][-1:] or usable[-1:]), None)
@@ -119,7 +118,7 @@ def _added_under_limit(expected: Expected, node: MatchedTensor, limits: UserLimi
     """A limit excuses the error that its module did add, and no more than the limit."""
     if node.owner is None or node.is_choice:
         return 0.0
-    if (limit := limits.of(node.owner.module, node.owner.cls)) is None:
+    if (limit := limits.of(node.owner)) is None:
         return 0.0
     at = node.site.id
     added = (expected.evidence.own[at] - expected.predicted[at])[expected.judged[at]]
@@ -160,7 +159,7 @@ def gain_beyond_noise_run(expected: Expected, noise: Expected, limits: UserLimit
         beyond[node] = abs(shift - accepted)
         if known is None or node.owner is None or abs(shift) <= abs(accepted):
             continue
-        if limits.of(node.owner.module, node.owner.cls) is not None:
+        if limits.of(node.owner) is not None:
             continue
         peers = by_role[known.role]
         inherited = sum(beyond.get(source, 0) for source in _largest(node, beyond))
@@ -169,9 +168,8 @@ def gain_beyond_noise_run(expected: Expected, noise: Expected, limits: UserLimit
             3 * math.sqrt(sum(each**2 for each in peers) / len(peers)),
             float(noise.error_medians[known.site.id]) * (1 if node.mixes_rows else _GAIN_IN_NOISE),
         )
-        if beyond[node] > _LIKE_NOISE * inherited + math.hypot(
-            by_noise, _by_chance(expected, node)
-        ):
+        own = math.hypot(by_noise, _by_chance(expected, node))
+        if beyond[node] > _LIKE_NOISE * inherited + own:
             return _steady_gain(node.owner.label, shift, "The noise run's error")
     return None
 
@@ -194,12 +192,7 @@ def gains_beyond_format(expected: Expected, grafting: Grafting) -> Iterator[Reas
 
 def _by_chance(expected: Expected, node: MatchedTensor) -> float:
     """How far the median of the rows' gains can stray: six standard errors."""
-    at = node.site.id
-    ratios = expected.evidence.log_ratio[at][expected.judged[at]]
-    if len(ratios) < _LEAST_ROWS or node.site.width < _LEAST_WIDTH:
-        return math.inf
-    deviation = finite_median(np.abs(ratios - expected.shifts[at])) or 0.0
-    return 6 * 1.86 * deviation / math.sqrt(len(ratios))
+    return 6 * expected.shift_error(node)
 
 
 def _steady_gain(module: str, shift: float, excuse: str) -> Reason:

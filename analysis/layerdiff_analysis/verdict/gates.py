@@ -58,10 +58,8 @@ def _result(
         status, precision, words = _on_logits(gate, limit, value, output)
     else:
         unknown = output.logprob_tokens_unknown
-        precision, words = (
-            "estimate" if unknown else "exact",
-            f"{_SUBJECTS[gate]} is {beside_limit(value, limit)}",
-        )
+        precision = "estimate" if unknown else "exact"
+        words = f"{_SUBJECTS[gate]} is {beside_limit(value, limit)}"
         if value > limit and (not unknown or gate in _PEAKS):
             status, words = "failed", f"{words}, beyond {named}."
         elif unknown:

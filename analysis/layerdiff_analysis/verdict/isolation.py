@@ -17,7 +17,6 @@ _OF_GATES = frozenset({"gate_failed", "gate_undecided"})
 
 def plain_reasons(plain: Report, is_quantized: bool, tokens_left_out: int) -> list[Reason]:
     """What the comparison without grafts holds against a pass, for `Grafting.reasons`."""
-    is_excused = is_quantized and not tokens_left_out
     reasons = []
     for reason in plain.reasons:
         if reason.kind not in ("fault", "doubt") or reason.code in _OF_GATES:
@@ -27,7 +26,7 @@ def plain_reasons(plain: Report, is_quantized: bool, tokens_left_out: int) -> li
         elif not (is_quantized and reason.code in _OF_QUANTIZATION):
             words = f"The plain comparison gives no pass: {reason.message}"
             reasons.append(doubt("plain_comparison", words, source=reason.code))
-    if is_quantized and not is_excused:
+    if is_quantized and tokens_left_out:
         words = (
             f"{tokens_left_out:,} tokens were not grafted, so their error cannot be put down to "
             "the weights' format. Raise LAYERDIFF_FULL_BYTES, or send fewer tokens."

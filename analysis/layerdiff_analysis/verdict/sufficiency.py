@@ -38,12 +38,10 @@ def too_few_tokens(compared: Compared, requests: Requests, scored: NextTokens) -
         return None
     names = np.union1d(entries["name"], scored.pairs["name"])
     depth = max(entries["position"].max(initial=-1), scored.pairs["position"].max(initial=-1)) + 1
-    if min(len(names), depth) >= _OF_A_PREFIX:
+    if (shown := min(len(names), depth)) >= _OF_A_PREFIX:
         return None
     whole = int(np.isin(requests.ends, names).sum())
-    if (whole or not is_audit) and (
-        min(len(names), depth) >= _OF_A_REQUEST or whole >= _OF_A_PREFIX
-    ):
+    if (whole or not is_audit) and (shown >= _OF_A_REQUEST or whole >= _OF_A_PREFIX):
         return None
     if not is_audit and requests.are_equal and len(names) >= _OF_EQUAL_RUNS:
         return None

@@ -14,7 +14,7 @@ from layerdiff_client.errors import (
     ServerError,
     UnreachableError,
 )
-from layerdiff_core.config.typed_text import SettingError, parse_share
+from layerdiff_core.config.typed_text import parse_share
 from layerdiff_core.models.api import Run
 from layerdiff_core.models.report import CompareOptions, Report
 from layerdiff_core.notices import notify
@@ -27,7 +27,7 @@ _COPIES_SECONDS = 30.0  # between two audits of a live run's copies
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    share = common.argument(_positive_share)
+    share = common.above_zero(parse_share)
     parser.add_argument("run", metavar="RUN", help="a name or an id")
     parser.add_argument("--bitwise", action="store_true", help="copies must agree in every bit")
     parser.add_argument(
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
         if args.reference is not None:
             from layerdiff.tools.audit.reference import Reference
 
-            reference = Reference(client, chosen, args)
+            reference = Reference(client, chosen, reference_options.read(args), args)
         if args.follow:
             _follow(partial(client.run, chosen.id), audit, reference, args.share)
         elif reference:
@@ -112,9 +112,3 @@ def _news(report: Report, told: set[str]) -> Iterator[str]:
         if told.isdisjoint(finding.modules):
             yield f"Found: {finding.title}: {finding.explanation}"
         told.update(finding.modules)
-
-
-def _positive_share(text: str) -> float:
-    if share := parse_share(text):
-        return share
-    raise SettingError("Write a share above 0, such as 0.1 or 10%.")

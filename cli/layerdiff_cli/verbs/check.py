@@ -20,7 +20,6 @@ from layerdiff_core.config import settings
 from layerdiff_core.config.connection import Address
 from layerdiff_core.config.typed_text import SettingError, clean, parse_integer
 from layerdiff_core.errors import ConfigurationError
-from layerdiff_core.models import api
 from layerdiff_core.notices import notify
 from layerdiff_core.private_files import make_folders
 
@@ -29,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
         "layerdiff check [options] -- COMMAND ...\n       layerdiff check [options] --url URL"
     )
-    positive = reference_options.positive
+    positive = common.above_zero(parse_integer)
     parser.add_argument(
         "command",
         nargs=argparse.REMAINDER,
@@ -86,8 +85,7 @@ def run(args: argparse.Namespace) -> int:
     own_key = command.value("api-key") or (command.words and os.environ.get("VLLM_API_KEY"))
     with _signals_interrupting(), common.open_client(args) as client:
         client.rest.check_can_ingest()
-        stored = client.rest.call(api.ProjectSettings, "GET", "/settings").options
-        options = compare_options.laid_over(stored, args)
+        options = compare_options.laid_over(client.project_options(), args)
         task = Task(
             command=command,
             url=args.url,

@@ -45,15 +45,14 @@ def run(args: argparse.Namespace) -> int:
     given = [baseline, candidate, args.noise]
     files = [bool(text and is_exported_file(text)) for text in given]
     with ExitStack() as opened:
-        options, stored = None, CompareOptions()
-        needs_store = baseline is None or any(
-            t and not f for t, f in zip(given, files, strict=True)
-        )
+        has_run = any(text and not is_file for text, is_file in zip(given, files, strict=True))
+        needs_store = has_run or baseline is None
         client = opened.enter_context(common.open_client(args)) if needs_store else None
-        if client and (any(files) or compare_options.are_given(args)):
-            project = {} if files[1] else {"project": client.run(candidate).project}
-            stored = client.rest.call(api.ProjectSettings, "GET", "/settings", **project).options
+        options = None
         if any(files) or compare_options.are_given(args):
+            stored = CompareOptions()
+            if client:
+                stored = client.project_options(None if files[1] else client.run(candidate).project)
             options = compare_options.laid_over(stored, args)
         # A stored run's comparison with a file is made in a scratch store, and saved on the run.
         home = client if any(files) and not files[1] else None

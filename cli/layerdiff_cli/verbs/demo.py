@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import importlib.util
-import os
 import re
 import signal
 import socket
@@ -16,6 +15,7 @@ from layerdiff_cli import common
 from layerdiff_cli.serving import DEFAULT_PORT
 from layerdiff_client import Client
 from layerdiff_core import render
+from layerdiff_core.config.settings import environment_without_settings
 from layerdiff_core.errors import LayerdiffError
 
 PROJECT = "demo"
@@ -37,11 +37,7 @@ def run(args: argparse.Namespace) -> int:
             raise LayerdiffError(
                 f'The demo needs {package}. In the checkout, run: pip install ".[demo]"'
             )
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if name in _KEPT_VARIABLES or not name.startswith("LAYERDIFF_")
-    }
+    environment = environment_without_settings(*_KEPT_VARIABLES)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server stops too
     with _server(args.port, environment) as (server, url, code):
         _record_both(environment | {"LAYERDIFF_SERVER": url}, args.built_in)

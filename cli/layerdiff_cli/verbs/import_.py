@@ -1,13 +1,11 @@
 """`layerdiff import`"""
 
 import argparse
-import os
 import tempfile
 import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
 
 from layerdiff_cli import common
 from layerdiff_cli.progress import ProgressBar
@@ -20,8 +18,6 @@ from layerdiff_core.format.codec import encode_frame
 from layerdiff_core.format.frame import RunInfo
 from layerdiff_core.models import api
 from layerdiff_core.render.numbers import counted
-
-_CHUNK_BYTES = 1 << 20
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -82,7 +78,7 @@ def _import_dump(client: Client, folder: Path, name: str, notes: dict[str, None]
         with ProgressBar("Reading") as progress:
             staged.writelines(archive.write_archive(info, encoded(progress)))
         with ProgressBar("Storing", transient=True) as progress:
-            return _send(client, staged, None, progress)
+            return client.import_file(staged, None, progress)
 
 
 def _import_archive(client: Client, path: Path, name: str | None) -> api.Run:
@@ -97,18 +93,6 @@ def _import_archive(client: Client, path: Path, name: str | None) -> api.Run:
             for _ in archive.read_archive(file)[1]:  # a cut shows here, before a long upload
                 pass
             with ProgressBar("Storing") as progress:
-                return _send(client, file, name, progress)
+                return client.import_file(file, name, progress)
         except (FrameError, RefusedError) as error:
             raise ConfigurationError(f"{path} was not imported. {error}") from None
-
-
-def _send(client: Client, file: IO[bytes], name: str | None, progress: ProgressBar) -> api.Run:
-    size = file.seek(0, os.SEEK_END)
-
-    def chunks() -> Iterator[bytes]:
-        file.seek(0)
-        while chunk := file.read(_CHUNK_BYTES):
-            yield chunk
-            progress(0.99 * file.tell() / size)
-
-    return client.rest.call(api.Run, "POST", "/import", chunks, name=name)

@@ -1,13 +1,13 @@
 """`layerdiff isolate`."""
 
 import argparse
-import os
 import subprocess
 from functools import partial
 from pathlib import Path
 
 from layerdiff.tools.isolation.task import TASK_VARIABLE, IsolationError, Task, reproducer_folder
 from layerdiff_cli import common, compare_options, reports
+from layerdiff_core.config.settings import child_environment
 from layerdiff_core.models.report import CompareOptions
 from layerdiff_core.notices import notify
 
@@ -58,12 +58,11 @@ def _launch(side: str, command: str, task: Task, variables: dict[str, str | None
     path, log = task.own_folder / "task", task.own_folder / "output"
     path.write_text(task.model_dump_json())
     own = variables | _EAGER | {"LAYERDIFF_ENABLE": "1", TASK_VARIABLE: str(path)}
-    environment = {key: value for key, value in (os.environ | own).items() if value is not None}
     with log.open("wb") as output:
         code = subprocess.call(
             command,
             shell=True,
-            env=environment,
+            env=child_environment(own),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

@@ -6,8 +6,9 @@ import shlex
 from layerdiff.tools.replay.plan import plan_replay, whole_sequences
 from layerdiff.tools.replay.recording import ReplayError, read_recording
 from layerdiff_cli import reference_options
-from layerdiff_cli.common import add_project, emit, open_client
+from layerdiff_cli.common import above_zero, add_project, emit, open_client
 from layerdiff_cli.progress import ProgressBar
+from layerdiff_core.config.typed_text import parse_integer
 from layerdiff_core.notices import notify
 
 SUFFIX = "-replay"
@@ -24,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="replay again in the dtype that RUN served, as the new run's noise run",
     )
     parser.add_argument(
-        "--limit", type=reference_options.positive, metavar="N", help="the first N sequences only"
+        "--limit", type=above_zero(parse_integer), metavar="N", help="the first N sequences only"
     )
     add_project(parser)
 
@@ -55,9 +56,10 @@ def run(args: argparse.Namespace) -> int:
 
     # These take seconds to import, so mistakes in the arguments are reported first.
     with reference_options.loading_libraries():
-        from layerdiff.tools.replay.baselines import store_frames, suffixed, workspace
+        from layerdiff.tools.replay.baselines import suffixed, workspace
         from layerdiff.tools.replay.opening import open_checkpoint, round_as_served
         from layerdiff.tools.replay.reference import Reference
+        from layerdiff.tools.replay.storing import store_frames
 
         name, scripts = args.name or suffixed(original.name, SUFFIX), plan.scripts[: args.limit]
         sequences = whole_sequences(scripts, recording.scored)

@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 from layerdiff_cli import serving
 from layerdiff_core.config import settings
+from layerdiff_core.config.connection import Address
 from layerdiff_core.errors import LayerdiffError
 from layerdiff_core.format import spool
 
@@ -61,7 +62,9 @@ def run(args: argparse.Namespace) -> int:
             timeout_keep_alive=75,  # longer than most proxies', so they never reuse a closed one
             timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
-        url, url_file = _url(listener, prefix), services.store.directory / settings.URL_FILE
+        host, port = listener.getsockname()[:2]
+        url = str(Address.of_listener(host, port, prefix))
+        url_file = services.store.directory / settings.URL_FILE
         spool.write_atomically(url_file, url.encode())  # for the links that commands print
         cleanup.callback(spool.remove, url_file)
         with suppress(KeyboardInterrupt):
@@ -94,12 +97,6 @@ def _listen(host: str, port: int) -> socket.socket:
     # Accepted connections inherit this. Without it a small answer waits 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
-
-
-def _url(listener: socket.socket, prefix: str) -> str:
-    bound, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound, bound)
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}{prefix}"
 
 
 def _greeting(listener: socket.socket, url: str, token: str, new_code: Callable[[], str]) -> str:

@@ -30,12 +30,8 @@ class Address(NamedTuple):
             parts = urlsplit(text if "://" in text else f"http://{text}")
             host = (parts.hostname or "").encode("idna").decode()
             prefix = quote(parts.path.rstrip("/").removesuffix(API), safe="/%")
-            if (
-                parts.scheme in ("http", "https")
-                and host
-                and host.isprintable()
-                and " " not in host
-            ):
+            is_host = host and host.isprintable() and " " not in host
+            if parts.scheme in ("http", "https") and is_host:
                 return cls(parts.scheme, host, parts.port, prefix)
         except ValueError:
             pass
@@ -44,6 +40,11 @@ class Address(NamedTuple):
             "The server's address is not an http or https URL. "
             "Write it as LAYERDIFF_SERVER=http://host:8470."
         )
+
+    @classmethod
+    def of_listener(cls, host: str, port: int, prefix: str = "") -> "Address":
+        """Where this machine reaches a socket that is bound to `host`."""
+        return cls("http", {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port, prefix)
 
     @property
     def is_loopback(self) -> bool:

@@ -72,6 +72,11 @@ def layer_index(path: str) -> int | None:
     return next((int(p) for p in path.split(".") if p.isdecimal() and len(p) < 19), None)
 
 
+def is_inside(path: str, outer: str) -> bool:
+    """Whether a module lies below another one. The root's path is empty."""
+    return path != outer and (not outer or path.startswith(outer + "."))
+
+
 def _terms(text: str) -> list[str]:
     text = clean_list(text).lower()
     if re.fullmatch(r"\[[^\[\]]*\]", text):  # a list copied from JSON or Python

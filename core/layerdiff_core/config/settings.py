@@ -206,6 +206,17 @@ size, rules, steps = ENVIRONMENT.size, ENVIRONMENT.rules, ENVIRONMENT.steps
 compiled, store_dir, token = ENVIRONMENT.compiled, ENVIRONMENT.store_dir, ENVIRONMENT.token
 
 
+def child_environment(variables: Mapping[str, str | None]) -> dict[str, str]:
+    """This process's environment with `variables` laid over it. None unsets a variable."""
+    return {name: value for name, value in {**os.environ, **variables}.items() if value is not None}
+
+
+def environment_without_settings(*kept: str) -> dict[str, str]:
+    return child_environment(
+        {n: None for n in os.environ if n.startswith(PREFIX) and n not in kept}
+    )
+
+
 def from_keywords(keywords: Mapping[str, object]) -> dict[str, str | None]:
     """Arguments such as `steps="0-3"`, as values for `Settings`. A bad one raises."""
     values: dict[str, str | None] = {}

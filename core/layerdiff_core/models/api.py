@@ -5,6 +5,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from layerdiff_core.events import CheckName, CheckStatus
 from layerdiff_core.format import limits
 from layerdiff_core.format.frame import Name, RunInfo
 from layerdiff_core.models.git_state import GitState
@@ -24,8 +25,6 @@ from layerdiff_core.records import ContextValue
 
 Scope = Literal["ingest", "read", "prompts", "admin"]
 ReportKind = Literal["comparison", "isolation", "audit", "check"]
-CheckName = Literal["shadow", "check_ops", "perturb"]
-CheckStatus = Literal["passed", "failed", "skipped", "error"]
 
 _Item = TypeVar("_Item")
 _Setting = Annotated[str, Field(max_length=10_000, pattern=r"^[^\x00]*$")]

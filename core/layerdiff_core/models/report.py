@@ -2,11 +2,7 @@
 
 from typing import Literal
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    JsonValue,
-)
+from pydantic import BaseModel, ConfigDict, JsonValue
 
 from layerdiff_core.models.gates import Gates, GateStatus
 from layerdiff_core.models.git_state import GitState

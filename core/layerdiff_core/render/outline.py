@@ -51,13 +51,17 @@ def other_reasons(report: Report) -> list[str]:
     return [message for message in dict.fromkeys(messages) if message not in report.summary]
 
 
-def _findings(report: Report) -> list[Block]:
+def told_findings(report: Report) -> list[tuple[str, str, Culprit | None]]:
+    """Each finding's title, explanation and first culprit. With none, each culprit is one."""
     culprits = {culprit.module: culprit for culprit in report.culprits}
-    listed = [(each.title, each.explanation, each.modules[0]) for each in report.findings]
-    listed = listed or [(each.module, each.explanation, each.module) for each in report.culprits]
+    told = [(f.title, f.explanation, culprits.get(f.modules[0])) for f in report.findings]
+    return told or [(each.module, each.explanation, each) for each in report.culprits]
+
+
+def _findings(report: Report) -> list[Block]:
     return [
-        Item(_module(title), " ".join([words, *_particulars(culprits.get(first), report)]))
-        for title, words, first in listed
+        Item(_module(title), " ".join([words, *_particulars(culprit, report)]))
+        for title, words, culprit in told_findings(report)
     ]
 
 
@@ -104,13 +108,10 @@ def _coverage(coverage: Coverage, most: int | None, is_audit: bool) -> Iterator[
         f"Compared {counted(coverage.tokens_compared, 'token')} in "
         f"{counted(coverage.modules_compared, 'module')}."
     )
+    alone = "with no copy" if is_audit else "in the candidate only"
     for count, noun, fate in (
         (coverage.tokens_baseline_only, "token", "in the baseline only"),
-        (
-            coverage.tokens_candidate_only,
-            "token",
-            "with no copy" if is_audit else "in the candidate only",
-        ),
+        (coverage.tokens_candidate_only, "token", alone),
         (coverage.tokens_thinned, "token", "left out by thinning"),
         (coverage.frames_lost, "frame", "lost"),
     ):
@@ -223,10 +224,8 @@ def _remark(layer: Layer, culprits: set[str]) -> str:
 def _next_step(report: Report) -> list[Block]:
     blocks: list[Block] = []
     if found := report.reproduction:
-        blocks += [
-            found.description,
-            *([Command(found.command.splitlines())] if found.command else []),
-        ]
+        blocks.append(found.description)
+        blocks += [Command(found.command.splitlines())] if found.command else []
     if report.capture_hint:
         words = "For exact metrics and the tensors themselves, record both runs again with:"
         blocks += [words, Command([report.capture_hint])]

@@ -13,7 +13,7 @@ from layerdiff_core.models.verdict import PASSES
 from layerdiff_core.render.blocks import Item
 from layerdiff_core.render.effects import condition_state, gate_value, output_value, proof
 from layerdiff_core.render.numbers import counted, layer_value, marked, percent
-from layerdiff_core.render.outline import differences, other_reasons
+from layerdiff_core.render.outline import differences, other_reasons, told_findings
 from layerdiff_core.render.terminal import heading, wrapped
 
 PASS_LINES, FAULT_LINES = 8, 16
@@ -100,14 +100,11 @@ def _paragraphs(report: Report, link: str | None) -> Iterator[_Paragraph]:
 
 
 def _findings(report: Report) -> Iterator[_Paragraph]:
-    culprits = {culprit.module: culprit for culprit in report.culprits}
-    told = [(each.title, each.explanation, each.modules[0]) for each in report.findings]
-    told = told or [(each.module, each.explanation, each.module) for each in report.culprits]
+    told = told_findings(report)
     yield _verbatim(["At fault"] if told else [], _Need.ALWAYS)
-    for title, explanation, first in told[:_MOST_FINDINGS]:
+    for title, explanation, culprit in told[:_MOST_FINDINGS]:
         yield _verbatim([title or "(root)"], _Need.ALWAYS, " " * 2)
         yield _prose(explanation, _Need.ALWAYS, _Need.HIGH, " " * 6)
-        culprit = culprits.get(first)
         if culprit and culprit.trigger and culprit.trigger not in report.summary:
             yield _prose(culprit.trigger, _Need.HIGH, indent=" " * 6)
         if culprit and culprit.reproducer:

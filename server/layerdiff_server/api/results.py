@@ -7,12 +7,10 @@ from typing import Annotated, get_args
 from fastapi import Query, Response
 
 from layerdiff_core.config.rules import Rules
-from layerdiff_core.events import CustomMetric
+from layerdiff_core.events import CheckName, CheckStatus, CustomMetric
 from layerdiff_core.format.frame import Name
 from layerdiff_core.models.api import (
-    CheckName,
     CheckResults,
-    CheckStatus,
     Gradient,
     Health,
     MetricValue,

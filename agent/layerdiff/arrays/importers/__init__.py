@@ -19,7 +19,6 @@ from layerdiff_core.format.frame import Frame, RunInfo, StreamInfo
 
 __all__ = ["DumpError", "import_frames"]
 
-_READERS = (msprobe.find_steps, sglang.find_steps)
 _RANK_LIMIT = 1 << 20
 
 
@@ -31,13 +30,10 @@ def import_frames(
     A damaged file raises `DumpError` when its turn comes, so store nothing before the end.
     """
     folder = Path(path).expanduser().absolute()
-    yield from (
-        array_frames(folder, run) if is_array_file(folder) else _frames(folder, run, progress)
-    )
-
-
-def is_array_file(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES and path.is_file()
+    if folder.suffix.lower() in SUFFIXES and folder.is_file():
+        yield from array_frames(folder, run)
+    else:
+        yield from _frames(folder, run, progress)
 
 
 def _frames(
@@ -84,7 +80,7 @@ def _detect(folder: Path) -> list[Step]:
             raise DumpError(
                 f"{str(folder)!r} is not a folder. Give the folder that holds the dump."
             )
-        if steps := _find_steps(folder):
+        if steps := msprobe.find_steps(folder) or sglang.find_steps(folder):
             return steps
         inner = [each.name for each in sorted(folder.iterdir()) if _looks_like_dump(each)]
     except OSError as error:
@@ -93,10 +89,6 @@ def _detect(folder: Path) -> list[Step]:
     if inner:
         fix = f"Import one of the dumps inside it: {', '.join(map(repr, inner[:10]))}."
     raise DumpError(f"{str(folder)!r} is not a dump of SGLang or msprobe. {fix}")
-
-
-def _find_steps(folder: Path) -> list[Step]:
-    return next((steps for read in _READERS if (steps := read(folder))), [])
 
 
 def _looks_like_dump(path: Path) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from layerdiff.arrays.importers.dump import Entry
+from layerdiff_core.config.rules import is_inside
 
 
 def nest_by_name(completed: Iterable[Entry]) -> list[Entry]:
@@ -14,7 +15,7 @@ def nest_by_name(completed: Iterable[Entry]) -> list[Entry]:
             for index in reversed(range(len(outermost))):
                 if outermost[index].kind != "module":
                     continue
-                if not _is_below(outermost[index].name, entry.name):
+                if not is_inside(outermost[index].name, entry.name):
                     break
                 first = index
             entry.children = outermost[first:]
@@ -32,7 +33,3 @@ def in_order_of_entry(outermost: list[Entry]) -> Iterator[tuple[Entry, int]]:
         yield entry, parent
         waiting += [(child, place) for child in reversed(entry.children)]
         place += 1
-
-
-def _is_below(path: str, ancestor: str) -> bool:
-    return path.startswith(ancestor + ".") if ancestor else bool(path)

@@ -12,6 +12,7 @@ from layerdiff.arrays.importers.dump import DumpError, Saved, damaged
 from layerdiff.kernels import Batch, UnreadableTensor, fingerprint
 from layerdiff.kernels.tensors import isolated, plain
 from layerdiff.nested import named_leaves
+from layerdiff_core.errors import first_line
 from layerdiff_core.events import Fingerprint
 from layerdiff_core.rows import Rows
 
@@ -29,7 +30,7 @@ def load(saved: Saved) -> object:
             "move it out of the folder."
         ) from None
     except Exception as error:  # a torn archive can fail in any way
-        cause = str(error).partition("\n")[0].partition(". ")[0][:200] or type(error).__name__
+        cause = first_line(error).partition(". ")[0][:200] or type(error).__name__
         raise damaged(saved.path, f"it is not a readable .pt file ({cause})") from None
     if isinstance(content, dict) and content.keys() == {"value", "meta"}:
         return content["value"]

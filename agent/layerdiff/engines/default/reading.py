@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch.nn import Embedding, Module, Parameter
 from layerdiff.capture.model.adapter import Feed, HostCopy
 from layerdiff.capture.model.grid import Grid
 from layerdiff.capture.model.inspection import config_of, mapping_of, peek
+from layerdiff.capture.model.models import Model
 from layerdiff.capture.state.run_state import current_run
 from layerdiff.engines.default import history, samples
 from layerdiff.engines.default.samples import SampleFeed, Summaries
@@ -25,9 +26,6 @@ from layerdiff.engines.default.traits import (
 )
 from layerdiff.nested import named_leaves
 
-if TYPE_CHECKING:
-    from layerdiff.capture.model.models import Model
-
 Arguments = dict[str, Any]
 
 _NO_SAMPLE = re.compile(
@@ -38,7 +36,7 @@ _ID_DTYPES = (torch.int64, torch.int32)
 
 
 def read_call(
-    model: "Model",
+    model: Model,
     module: Module,
     arguments: Arguments,
     filled_slots: Callable[[Any], int | Tensor | None] = history.filled_slots,
@@ -46,9 +44,8 @@ def read_call(
     """None where the call computes no values."""
     first = next(iter(arguments.values()), None)
     if (batch := mapping_of(first)) and not any(map(_is_ids, arguments.values())):  # model(batch)
-        arguments = {str(key): value for key, value in batch.items()} | dict(
-            [*arguments.items()][1:]
-        )
+        others = dict([*arguments.items()][1:])
+        arguments = {str(key): value for key, value in batch.items()} | others
     if any(map(_is_symbolic, arguments.values())):
         return None
     traits = traits_of(module, model.root)
@@ -89,7 +86,7 @@ def read_call(
     tower = model.notes.pop("first sample", None) if feed.role != "embedding" else None
     if tower is not None and any(name.endswith("_encoder_outputs") for name in others):
         feed.floats = tower.inputs if text.batch % tower.grid.batch == 0 else feed.floats
-    _read_encoder(feed, model, traits, arguments, own)
+    _read_encoder(feed, traits, arguments, own)
     if feed.role != "embedding":
         model.notes["latest"] = feed.history
     return feed
@@ -120,10 +117,7 @@ def _decoder_arguments(module: Module, arguments: Arguments) -> Arguments:
         k: v for k, v in arguments.items() if history.is_cache_object(v) or k == "past_key_values"
     }
     config, labels = config_of(module), arguments.get("labels")
-    start, pad = (
-        peek(config, "decoder_start_token_id"),
-        peek(config, "pad_token_id"),
-    )
+    start, pad = peek(config, "decoder_start_token_id"), peek(config, "pad_token_id")
     derived = "input_ids" not in own and "inputs_embeds" not in own
     if derived and _is_ids(labels) and labels.ndim == 2 and start is not None and pad is not None:
         shifted = torch.nn.functional.pad(labels[:, :-1], (1, 0), value=start)
@@ -177,7 +171,7 @@ def cache_among(arguments: Arguments) -> Any:
 
 
 def _prefix(
-    model: "Model",
+    model: Model,
     traits: Traits,
     text: Text,
     cache: Any,
@@ -226,9 +220,7 @@ def _real_tokens(mask: Tensor, prefix: Prefix) -> Tensor:
     return allowed.diagonal(dim1=1, dim2=2) & (allowed[:, -1] | ~allowed.all(dim=2))
 
 
-def _read_encoder(
-    feed: TextFeed, model: "Model", traits: Traits, arguments: Arguments, own: Arguments
-) -> None:
+def _read_encoder(feed: TextFeed, traits: Traits, arguments: Arguments, own: Arguments) -> None:
     batch = feed.grid.batch
     given = arguments.get("encoder_outputs", arguments.get("encoder_hidden_states"))
     memory = samples.main_tensor(given)

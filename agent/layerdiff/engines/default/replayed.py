@@ -2,7 +2,7 @@
 
 import weakref
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
@@ -10,15 +10,13 @@ from torch.nn import Module
 from layerdiff.capture.model.adapter import Feed, Keep, Tokens
 from layerdiff.capture.model.grid import Grid
 from layerdiff.capture.model.inspection import mapping_of
+from layerdiff.capture.model.models import Model
 from layerdiff.engines.default import history
 from layerdiff.engines.default.reading import Arguments, cache_among, read_call
 
-if TYPE_CHECKING:
-    from layerdiff.capture.model.models import Model
-
 
 class ReplayedCall:
-    def __init__(self, model: "Model", module: Module, arguments: Arguments, keep: Keep) -> None:
+    def __init__(self, model: Model, module: Module, arguments: Arguments, keep: Keep) -> None:
         self._model, self._module = model, weakref.ref(module)
         self.cache = cache_among(arguments)
         # Copy the arguments at this point of the graph, since the graph may change them later.

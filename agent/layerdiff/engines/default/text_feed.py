@@ -101,16 +101,12 @@ class TextFeed(Feed):
             return None
         sampled = np.ones(len(rows), bool)
         for sequence, row in enumerate(rows):
-            if (
-                before.names.shape[1]
-                and before.names[row, -1]
-                and table["sequence"][row, 0] == sequence
-            ):
+            has_past = before.names.shape[1] and before.names[row, -1]
+            if has_past and table["sequence"][row, 0] == sequence:
                 sampled[sequence] = before.sampled is None or before.sampled[row]
                 continue
-            prompt = (
-                table[row][table["sequence"][row] == sequence] if encoder is None else encoder[row]
-            )
+            own = table["sequence"][row] == sequence
+            prompt = table[row][own] if encoder is None else encoder[row]
             ids = prompt["id"][prompt["flags"] & TokenFlag.PADDING == 0]
             sampled[sequence] = is_sampled(ids.tolist(), self._share)
         return sampled

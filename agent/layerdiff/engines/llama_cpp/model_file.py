@@ -96,9 +96,8 @@ class ModelFile:
     def fingerprints(self) -> dict[str, Fingerprint]:
         found = {self.paths.weight(name): self._fingerprint(name) for name in self.tensors}
         if "output.weight" not in self.tensors and self.architecture != "bert":
-            found[self.paths.weight("output.weight")] = found[
-                self.paths.weight("token_embd.weight")
-            ]
+            head, table = map(self.paths.weight, ("output.weight", "token_embd.weight"))
+            found[head] = found[table]
         return found
 
     def _fingerprint(self, name: str) -> Fingerprint:

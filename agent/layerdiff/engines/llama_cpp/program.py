@@ -37,9 +37,8 @@ class Models:
         if path not in self._roots:
             cls = wiring.paths.root
             self._counts[cls] += 1
-            root = self._roots[path] = (
-                cls if self._counts[cls] == 1 else f"{cls}#{self._counts[cls]}"
-            )
+            count = self._counts[cls]
+            root = self._roots[path] = cls if count == 1 else f"{cls}#{count}"
             # `isolate` cannot rerun llama.cpp, so no command is given for it to suggest.
             values = {"engine": "llama.cpp", "kv_cache": wiring.cache, "command": None}
             values["device"] = "cpu" if device in _ON_CPU else device
@@ -104,10 +103,8 @@ class Program:
         state = choice, current_run().recording()
         if state != self._told:
             self._told, self._steps_told = state, step
-            self._shared["samples"], self._shared["keeps_whole"] = (
-                choice.sample < 1,
-                bool(choice.full),
-            )
+            self._shared["samples"] = choice.sample < 1
+            self._shared["keeps_whole"] = bool(choice.full)
         for ahead in range(max(self._steps_told, step), step + STEPS_AHEAD):
             self._shared["unwanted"][ahead % STEPS_AHEAD] = (
                 0 if control.records(ahead) else ahead + 1

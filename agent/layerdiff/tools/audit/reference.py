@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -12,10 +12,11 @@ from layerdiff.capture.state.sampling import is_sampled
 from layerdiff.recorder.private_run import private_variables
 from layerdiff.tools.replay.baselines import suffixed
 from layerdiff.tools.replay.opening import open_checkpoint, round_as_served
-from layerdiff.tools.replay.plan import Script, chunks_of, plan_replay, whole_sequences
-from layerdiff.tools.replay.recording import Recording, ReplayError, read_recording
+from layerdiff.tools.replay.plan import Script, chunks_in, plan_replay, whole_sequences
+from layerdiff.tools.replay.recording import Recording, ReplayError, description_of, read_recording
 from layerdiff.tools.replay.reference import Options
 from layerdiff.tools.replay.reference import Reference as ReferenceModel
+from layerdiff.tools.replay.storing import store_run
 from layerdiff_analysis.comparison import Comparison
 from layerdiff_analysis.read.source import HeldRun
 from layerdiff_analysis.verdict.carrying import carried
@@ -25,7 +26,7 @@ from layerdiff_analysis.verdict.reference import slice_reasons
 from layerdiff_client.client import Client, request_body, window_query
 from layerdiff_client.errors import NotFoundError
 from layerdiff_client.rest import run_path
-from layerdiff_core.format import archive, spool
+from layerdiff_core.format import spool
 from layerdiff_core.format.codec import decode_frame, encode_frame
 from layerdiff_core.format.frame import Frame
 from layerdiff_core.models import api
@@ -34,19 +35,18 @@ from layerdiff_core.models.tags import ASIDE_TAG
 from layerdiff_core.notices import notify, warn_once
 from layerdiff_core.render.numbers import counted
 
-_DESCRIPTION = ("environment", "model", "unseen")
 _SUFFIX = "-reference"
 
 
 class Reference:
-    def __init__(self, client: Client, run: api.Run, args: argparse.Namespace) -> None:
-        self._client, self._run, self._args = client, run, args
+    def __init__(
+        self, client: Client, run: api.Run, options: Options, args: argparse.Namespace
+    ) -> None:
+        self._client, self._run, self._options, self._args = client, run, options, args
         self._path = run_path(run.id)
-        self._options = Options(args.dtype, args.device, args.attention, args.max_memory)
         self._model: ReferenceModel | None = None
-        stored = client.rest.call(api.ProjectSettings, "GET", "/settings", project=run.project)
         # The server judges the gates, over all slices together.
-        self._limits = CompareOptions(limits=stored.options.limits)
+        self._limits = CompareOptions(limits=client.project_options(run.project).limits)
         self._tokens = 0
         self._left_out: Counter[str] = Counter()
 
@@ -99,11 +99,7 @@ class Reference:
             recording = read_recording(self._run.name, earlier + frames, self._args.root)
             if scripts := self._scripts(recording, frames):
                 replay = self._replay(recording, scripts)
-                described = [
-                    replace(f, passes=[], events=[e for e in f.events if e.kind in _DESCRIPTION])
-                    for f in earlier
-                ]
-                served = HeldRun(map(encode_frame, described + frames))
+                served = HeldRun(map(encode_frame, [*map(description_of, earlier), *frames]))
                 comparison = Comparison(
                     replay, served, options=self._limits, false_alarm_rate=part.false_alarm_rate
                 )
@@ -116,25 +112,16 @@ class Reference:
 
     def _frames(self, keys: list[tuple[str, int]]) -> list[Frame]:
         frames = []
-        for stream, seq in keys:
-            try:
-                data = self._client.rest.read("GET", f"{self._path}/frames/{stream}/{seq}")
-            except NotFoundError:  # retention got there first
-                continue
-            frames.append(decode_frame(data))
+        for key in keys:
+            with suppress(NotFoundError):  # retention got there first
+                frames.append(decode_frame(self._client.rest.read_frame(self._run.id, key)))
         return frames
 
     def _scripts(self, recording: Recording, frames: list[Frame]) -> list[Script]:
         """The sampled requests that have tokens in the slice."""
-        own = {
-            chunk
-            for frame in frames
-            for item in frame.passes
-            for chunk in chunks_of(frame.stream.id, item)
-        }
-        plan = plan_replay(
-            [c for c in recording.chunks if c in own], recording.chunks, recording.adapters
-        )
+        own = set(chunks_in(frames))
+        in_order = [chunk for chunk in recording.chunks if chunk in own]
+        plan = plan_replay(in_order, recording.chunks, recording.adapters)
         self._left_out += plan.skipped
         return [s for s in plan.scripts if is_sampled(s.ids, self._args.sample)]
 
@@ -146,8 +133,8 @@ class Reference:
             round_as_served(checkpoint := open_checkpoint(source), recording.source)
             self._model = ReferenceModel(checkpoint, recording.root, self._options)
         with tempfile.TemporaryDirectory(prefix="layerdiff-") as folder:
-            variables = private_variables(Path(folder), suffixed(self._run.name, _SUFFIX))
-            variables |= {"LAYERDIFF_PROJECT": self._run.project, "LAYERDIFF_TAGS": ASIDE_TAG}
+            name, project = suffixed(self._run.name, _SUFFIX), self._run.project
+            variables = private_variables(Path(folder), name, PROJECT=project, TAGS=ASIDE_TAG)
             for planned in self._model.rounds(whole_sequences(scripts, recording.scored)):
                 self._model.record(planned, variables)
             return HeldRun(path.read_bytes() for path in spool.spooled_frames(Path(folder)))
@@ -176,6 +163,5 @@ class Reference:
         stored = self._client.rest.items(api.Page[api.AuditFinding], f"{self._path}/findings")
         known = {each.culprit.module for each in stored if each.source == "reference"}
         if not known.issuperset(culprit.module for culprit in report.culprits):
-            data = archive.write_archive(replay.info, map(replay.read_frame, replay.frame_keys()))
-            result.reference = self._client.rest.call(api.Run, "POST", "/import", b"".join(data)).id
+            result.reference = store_run(self._client, replay)
         return result

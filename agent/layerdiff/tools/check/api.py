@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import httpx
 
 from layerdiff.tools.check.errors import CheckError, EngineError, RefusedRequest
+from layerdiff_client.rest import open_http
 from layerdiff_core.config.connection import Address
 
 Messages = list[dict[str, Any]]
@@ -54,15 +55,9 @@ class Api:
         self._timeout = timeout
         # An engine may apply the checkpoint's repetition penalty, and then greedy is not argmax.
         self.optional: dict[str, Any] = {"repetition_penalty": 1.0, "logprobs": 1}
-        direct = (
-            httpx.HTTPTransport(verify=address.scheme == "https") if address.is_loopback else None
-        )
-        self._http = httpx.Client(
-            base_url=str(address),
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=httpx.Timeout(timeout, connect=10),
-            transport=direct,  # a transport of our own keeps proxies away from loopback
-        )
+        self._http = open_http(address, timeout)
+        if key:
+            self._http.headers["Authorization"] = f"Bearer {key}"
 
     def close(self) -> None:
         self._http.close()

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -69,13 +69,13 @@ class Session:
 def drive(task: Task, client: Client, folder: Path, stage: Stage) -> Session:
     subject = _subject(task, task.model or task.command.model)
     traffic = Traffic(task.root)
-    # A server that keeps running has an earlier check's prompts in its cache.
-    seed = (
-        task.seed if task.seed is not None else 0 if task.command.words else secrets.randbelow(9999)
-    )
-    reach = _started if task.command.words else _attached
+    is_own = bool(task.command.words)
+    if (seed := task.seed) is None:
+        # A server that keeps running has an earlier check's prompts in its cache.
+        seed = 0 if is_own else secrets.randbelow(9999)
+    reach = _started if is_own else _attached
     with reach(task, client, folder) as (api, recording, listed):
-        _await_recording(recording, traffic, api, is_own=bool(task.command.words))
+        _await_recording(recording, traffic, api, is_own)
         described = traffic.models.get(traffic.root or "")
         source = described.source if described else ""
         # A script's arguments may name something else than the checkpoint that it serves.
@@ -144,8 +144,7 @@ def _attached(
     task: Task, client: Client, folder: Path
 ) -> Iterator[tuple[Api, Recording, dict[str, Any]]]:
     assert task.url is not None
-    with ExitStack() as stack:
-        api = stack.enter_context(closing(_api(task, task.url)))
+    with closing(_api(task, task.url)) as api:
         if (models := api.models()) is None:
             raise CheckError(
                 f"No engine is ready at {task.url}. Start it, or give its command after --."
@@ -164,8 +163,8 @@ def _attached(
             time.sleep(1)
         notify(f'Recording every request of the run "{run.name}" until the traffic has been sent.')
         recording = LiveRecording(client, run, folder, task.name)
-        stack.enter_context(recording.in_full())
-        yield api, recording, listed
+        with recording.in_full():
+            yield api, recording, listed
 
 
 def _api(task: Task, address: Address) -> Api:

@@ -11,10 +11,11 @@ from layerdiff.tools.check.errors import CheckError
 from layerdiff.tools.check.recordings import without_rows
 from layerdiff.tools.check.reproduction import smallest
 from layerdiff.tools.check.served import Exchange, Row
-from layerdiff.tools.replay.baselines import store_frames, suffixed, workspace
+from layerdiff.tools.replay.baselines import suffixed, workspace
 from layerdiff.tools.replay.plan import Sequence, plan_replay, whole_sequences
 from layerdiff.tools.replay.recording import read_recording
 from layerdiff.tools.replay.reference import Reference
+from layerdiff.tools.replay.storing import store_frames
 from layerdiff_analysis.align.occurrences import TokenOccurrence
 from layerdiff_analysis.comparison import Comparison
 from layerdiff_analysis.read.source import FileRun

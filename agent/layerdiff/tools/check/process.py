@@ -43,12 +43,11 @@ class EngineProcess:
         self._family = {psutil.Process(self._process.pid)}
 
     def check_alive(self) -> None:
-        self._members()
-        if (code := self._process.poll()) is not None:
-            how = (
-                f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-            )
-            raise EngineError(f"The engine {how}.")
+        self._members()  # so that new children are remembered
+        if (code := self._process.poll()) is None:
+            return
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+        raise EngineError(f"The engine {how}.")
 
     def activity(self) -> tuple[int, int, float]:
         """A value that changes for as long as the engine works, reads or writes to its log."""
@@ -72,9 +71,7 @@ class EngineProcess:
         given = self._command.number("port")
         for port in [given] if given else [*_USUAL_PORTS, *reversed(list(logged))]:
             if host := listening.get(port):
-                return Address(
-                    "http", {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port, ""
-                )
+                return Address.of_listener(host, port)
         return None
 
     def last_lines(self, count: int) -> list[str]:

@@ -1,6 +1,5 @@
 """Where the engine's frames come from: a store of the check's own, or a live server's run."""
 
-import os
 import socket
 import time
 import uuid
@@ -16,10 +15,10 @@ import psutil
 from layerdiff.recorder.private_run import private_variables
 from layerdiff.tools.check.errors import CheckError
 from layerdiff.tools.check.served import Traffic
+from layerdiff.tools.replay.recording import description_of
 from layerdiff.transport.outbox import CONTROL_SECONDS
 from layerdiff_client.client import Client
 from layerdiff_client.errors import NotFoundError
-from layerdiff_client.rest import run_path
 from layerdiff_core.config import settings
 from layerdiff_core.events import Goodbye
 from layerdiff_core.format import spool
@@ -31,7 +30,6 @@ from layerdiff_core.records import Pass, TokenFlag
 
 _EVERYTHING: dict[str, bool | str | None] = {"enabled": True, "sample": "1"}
 _EVERYTHING |= dict.fromkeys(("include", "exclude", "steps", "filter"), "")
-_DESCRIPTION = ("environment", "model", "unseen")
 _FIRST_FRAMES = 4  # of a stream, among which its model is described
 _RECENT_RUNS = 50
 
@@ -54,10 +52,8 @@ class OwnRecording:
     def environment(self) -> dict[str, str]:
         own = {"ENABLE": "1", "PROJECT": self._project, "TAGS": ASIDE_TAG, "PASS_TOKENS": "0"}
         own |= {"QUEUE_BYTES": "4GiB", "SPOOL_BYTES": "1TiB"}
-        variables = dict(os.environ) | private_variables(self._folder, self._name)
-        variables |= {settings.PREFIX + key: value for key, value in own.items()}
-        variables |= {"LAYERDIFF_TOKEN": None, "PYTHONUNBUFFERED": "1"}
-        return {key: value for key, value in variables.items() if value is not None}
+        variables = private_variables(self._folder, self._name, TOKEN=None, **own)
+        return settings.child_environment(variables | {"PYTHONUNBUFFERED": "1"})
 
     def new_frames(self) -> list[Frame]:
         paths = [path for path in spool.spooled_frames(self._folder) if path not in self._seen]
@@ -86,11 +82,8 @@ class LiveRecording:
             tags=(ASIDE_TAG,),
             started_at=time.time(),
         )
-        self._seen = set(frame_keys(client, run))
-        self._earlier = [
-            replace(frame, passes=[], events=[e for e in frame.events if e.kind in _DESCRIPTION])
-            for frame in first_frames(client, run, self._seen)
-        ]
+        self._seen = set(client.rest.frame_keys(run.id))
+        self._earlier = [description_of(frame) for frame in first_frames(client, run, self._seen)]
         self._unread = list(self._earlier)
         self._arrived: dict[FrameKey, Path] = {}
 
@@ -107,9 +100,9 @@ class LiveRecording:
 
     def new_frames(self) -> list[Frame]:
         frames, self._unread = self._unread, []
-        for key in sorted(set(frame_keys(self._client, self._run)) - self._seen):
+        for key in sorted(set(self._client.rest.frame_keys(self._run.id)) - self._seen):
             self._seen.add(key)
-            data = _read_frame(self._client, self._run, key)
+            data = self._client.rest.read_frame(self._run.id, key)
             self._arrived[key] = path = self._folder / f"{key.stream}-{key.seq}.arrived"
             path.write_bytes(data)
             frames.append(without_rows(data))
@@ -146,17 +139,12 @@ def find_live_run(client: Client, models: set[str]) -> api.Run | None:
     return next(iter(runs), None)
 
 
-def frame_keys(client: Client, run: api.Run) -> list[FrameKey]:
-    entries = client.rest.items(api.Page[api.FrameEntry], f"{run_path(run.id)}/frames")
-    return [FrameKey(entry.stream, entry.seq) for entry in entries]
-
-
 def first_frames(client: Client, run: api.Run, keys: set[FrameKey]) -> Iterator[Frame]:
     """Of each stream, up to the one that describes its model."""
     for stream in {key.stream for key in keys}:
         for key in sorted(key for key in keys if key.stream == stream)[:_FIRST_FRAMES]:
             try:
-                yield (frame := without_rows(_read_frame(client, run, key)))
+                yield (frame := without_rows(client.rest.read_frame(run.id, key)))
             except NotFoundError:  # retention removed it meanwhile
                 continue
             if any(event.kind == "model" for event in frame.events):
@@ -167,15 +155,12 @@ def without_rows(data: bytes) -> Frame:
     return open_frame(data)[0]
 
 
-def _read_frame(client: Client, run: api.Run, key: FrameKey) -> bytes:
-    return client.rest.read("GET", f"{run_path(run.id)}/frames/{key.stream}/{key.seq}")
-
-
 def _may_be_running(client: Client, run: api.Run) -> bool:
     """A process that streams to a server keeps its run live. One that spools is on this host."""
     if not run.spooled:
         return run.state == "live"
-    streams = (frame.stream for frame in first_frames(client, run, set(frame_keys(client, run))))
+    frames = first_frames(client, run, set(client.rest.frame_keys(run.id)))
+    streams = (frame.stream for frame in frames)
     here = socket.gethostname()
     return any(s.host != here or s.pid is None or psutil.pid_exists(s.pid) for s in streams)
 

@@ -11,6 +11,7 @@ from layerdiff.tools.check.errors import CheckError
 from layerdiff.tools.replay.opening import open_checkpoint
 from layerdiff.tools.replay.recording import ReplayError
 from layerdiff.tools.replay.reference import Options, Reference
+from layerdiff_core.errors import first_line
 
 
 class Subject:
@@ -52,8 +53,7 @@ class Subject:
             try:
                 self.tokenizer.apply_chat_template(prompt, tokenize=False)
             except Exception as error:  # a template can raise anything
-                cause = str(error).partition("\n")[0][:200]
                 raise CheckError(
                     f'The chat template of "{self.source}" cannot take the messages in --prompts: '
-                    f"{cause}"
+                    f"{first_line(error)[:200]}"
                 ) from None

@@ -17,12 +17,13 @@ from layerdiff.recorder import session
 from layerdiff.rerun.call import Call, Products, Way
 from layerdiff.rerun.errors import Unchecked
 from layerdiff.tools.checks.log import Log
-from layerdiff.tools.checks.outcome import CheckName, Outcome
+from layerdiff.tools.checks.outcome import Outcome
 from layerdiff.tools.checks.reporter import Reporter
 from layerdiff.tools.checks.reproducer import save_reproducer
 from layerdiff.tools.checks.results import CheckResult, describe
 from layerdiff_core.config.steps import Steps
 from layerdiff_core.config.typed_text import printable
+from layerdiff_core.events import CheckName
 from layerdiff_core.interrupts import pass_on_interrupt
 from layerdiff_core.models.report import OperatorClass
 from layerdiff_core.notices import warn_once

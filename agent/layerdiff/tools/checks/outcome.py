@@ -1,13 +1,8 @@
 """What one examined call comes to."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-CheckName = Literal["shadow", "check_ops", "perturb"]
-Status = Literal["passed", "failed", "skipped", "error"]
+from torch import Tensor
 
 
 @dataclass
@@ -22,7 +17,7 @@ class Outcome:
     failed_rows: int = 0
     rows: int = 0
     cause: str = ""  # in place of the usual "differs from the reference"
-    pair: "tuple[Tensor, Tensor] | None" = None  # that row in the reference, and as observed
+    pair: tuple[Tensor, Tensor] | None = None  # that row in the reference, and as observed
 
     @property
     def severity(self) -> tuple[bool, float]:

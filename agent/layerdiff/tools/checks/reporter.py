@@ -6,15 +6,14 @@ import threading
 import time
 
 from layerdiff.capture.stream import background, writer
-from layerdiff.tools.checks.outcome import CheckName, Status
 from layerdiff.tools.checks.results import CheckResult
-from layerdiff_core.events import CheckOutcome
+from layerdiff_core.events import CheckName, CheckOutcome, CheckStatus
 from layerdiff_core.format import limits
 
 _TROUBLE_SECONDS = 0.5
 _ROUTINE_SECONDS = 10.0  # more passes of what has passed before are only a count
 
-_Key = tuple[str, str, Status, str]
+_Key = tuple[str, str, CheckStatus, str]
 
 
 class Reporter:
@@ -30,7 +29,7 @@ class Reporter:
         self._scheduled = False
         self._routine_due = time.monotonic() + _ROUTINE_SECONDS
 
-    def add(self, result: CheckResult, status: Status) -> None:
+    def add(self, result: CheckResult, status: CheckStatus) -> None:
         """One more call with this status, of what `result` tells of."""
         if self._pid != os.getpid():  # forked: the timer is gone, and the counts are the parent's
             self._reset()
@@ -75,7 +74,7 @@ class Reporter:
         for status, result, calls in due:
             self._emit(result, status, calls)
 
-    def _emit(self, result: CheckResult, status: Status, calls: int) -> None:
+    def _emit(self, result: CheckResult, status: CheckStatus, calls: int) -> None:
         described = result.status == status  # the details are of the worst call only
         event = CheckOutcome(
             check=self._check,

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 import torch
 
 from layerdiff.exact import compare_tensors
-from layerdiff.tools.checks.outcome import Outcome, Status
+from layerdiff.tools.checks.outcome import Outcome
 from layerdiff_core.config.typed_text import printable
+from layerdiff_core.events import CheckStatus
 from layerdiff_core.models.report import Grade, OperatorClass
 
 _ROW_METRICS = ("rel_l2", "snr_db", "cosine", "max_abs", "max_rel", "norm_ratio")
@@ -19,7 +20,7 @@ class CheckResult:
 
     module: str
     op: str = ""
-    status: Status = "passed"
+    status: CheckStatus = "passed"
     calls: int = 0
     failed_calls: int = 0
     step: int = 0

@@ -130,7 +130,7 @@ class Diagnosis:
         """The module is sound, and was handed other positions or ids."""
         at = node.site.id
         errors = np.nan_to_num(self._evidence.own[at], posinf=0).astype(np.float64) ** 2
-        marked = (self._evidence.marks[at] & int(Mark.INTEGERS_DIFFER)) != 0
+        marked = self._evidence.has(Mark.INTEGERS_DIFFER, at)
         reader = node.site.call
         # A table is not compared where positions are shifted, so its parent shows the error.
         tables = {n.site.call for n in node.sources if n.code_kind == "lookup" and n.from_leaf}
@@ -153,16 +153,15 @@ class Diagnosis:
             return None
         own = {p: w for p, w in ours.weights.items() if p.rpartition(".")[0] == call.module}
         for root, module in names.paths(call.key.root, call.module)[:1]:
-            theirs = self._alignment.baseline.model(root)
-            for path, weight in own.items() if theirs else ():
-                assert theirs is not None
+            if (theirs := self._alignment.baseline.model(root)) is None:
+                return None
+            for path, weight in own.items():
                 name = path.rpartition(".")[2]
                 distances = {p: _distance(weight, w) for p, w in theirs.weights.items()}
                 right = distances.get(f"{module}.{name}", 0)
                 nearest = min(distances, key=distances.__getitem__, default="")
-                if not (
-                    nearest and distances[nearest] < min(_SAME_WEIGHT, right / 8) < right < np.inf
-                ):
+                limit = min(_SAME_WEIGHT, right / 8)
+                if not (nearest and distances[nearest] < limit < right < np.inf):
                     continue
                 if _is_constant(weight):  # ones or zeros are many modules' weights
                     continue
@@ -171,10 +170,8 @@ class Diagnosis:
                 if back and _distance(back, theirs.weights[f"{module}.{name}"]) < right / 8:
                     pattern, words = "swapped_weights", f"its {name} is swapped with {other}"
                 elif node.site.spec.logits:
-                    pattern, words = (
-                        "tied_head",
-                        f"its {name} is tied to {other}, unlike the baseline's",
-                    )
+                    pattern = "tied_head"
+                    words = f"its {name} is tied to {other}, unlike the baseline's"
                 explained = 1 - (distances[nearest] / right) ** 2
                 return Cause(pattern=pattern, description=words, explained=explained)
         return None

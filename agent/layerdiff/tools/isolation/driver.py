@@ -39,7 +39,8 @@ from layerdiff.tools.isolation.task import (
     IsolationError,
     Task,
 )
-from layerdiff.tools.replay.plan import chunks_of, plan_replay
+from layerdiff.tools.replay.plan import chunks_in, plan_replay, whole_sequences
+from layerdiff.tools.replay.storing import store_run
 from layerdiff_analysis.align.causality import is_causal
 from layerdiff_analysis.align.graph import MatchedTensor
 from layerdiff_analysis.comparison import Comparison
@@ -49,13 +50,11 @@ from layerdiff_analysis.read.source import HeldRun
 from layerdiff_analysis.verdict.comparability import OBSTACLES
 from layerdiff_analysis.verdict.isolation import plain_reasons
 from layerdiff_client.client import Client
-from layerdiff_core.config import settings
 from layerdiff_core.events import Goodbye, Grafting
-from layerdiff_core.format import archive, spool
+from layerdiff_core.format import spool
 from layerdiff_core.format.codec import decode_frame, encode_frame
 from layerdiff_core.format.frame import Frame, StreamInfo
 from layerdiff_core.interrupts import pass_on_interrupt
-from layerdiff_core.models import api
 from layerdiff_core.models.isolation import ModuleResult, Proof, Recommendation
 from layerdiff_core.models.report import CompareOptions, Report
 from layerdiff_core.models.tags import ASIDE_TAG
@@ -68,7 +67,8 @@ _MOST_REPRODUCERS = 64
 _MOST_TRIALS = 4  # each is one more run of the candidate
 _HARM_MARGIN = 4.0  # the other modules' harms are estimates, and do not add up
 _ROUNDING_MARGIN = 2.0
-_OFF = ("FULL", "FULL_ON_NAN", "SHADOW", "CHECK_OPS", "PERTURB")
+_SETTINGS: dict[str, str | None] = {"TAGS": ASIDE_TAG}
+_SETTINGS |= dict.fromkeys(("FULL", "FULL_ON_NAN", "SHADOW", "CHECK_OPS", "PERTURB"))
 
 
 class Request(NamedTuple):
@@ -87,11 +87,8 @@ def run_isolation(request: Request, client: Client) -> Report:
     with tempfile.TemporaryDirectory(prefix="layerdiff-isolate-") as folder, _frozen_heap():
         runs = _Isolation(request, Path(folder)).runs()
     request.progress("Storing the result")
-    ids = []
-    for run in runs:
-        data = archive.write_archive(run.info, map(run.read_frame, run.frame_keys()))
-        ids.append(client.rest.call(api.Run, "POST", "/import", b"".join(data)).id)
-    return client.compare(ids[0], ids[1], noise="", options=request.options)
+    baseline, candidate = (store_run(client, run) for run in runs)
+    return client.compare(baseline, candidate, noise="", options=request.options)
 
 
 @contextmanager
@@ -116,11 +113,10 @@ class _Isolation:
 
     def runs(self) -> tuple[HeldRun, HeldRun]:
         """The baseline, and the grafted candidate with all that was found."""
-        self._baseline, kept = self._run("Running the baseline", self._task(BASELINE, "keep"))
+        self._baseline, kept = self._run("Running the baseline", BASELINE, "keep")
         self._is_causal = bool(is_causal(RunIndex(self._baseline).scan()))
-        plain, report = self._compare(
-            self._run("Running the candidate", self._task("plain", "watch"))[0]
-        )
+        candidate, _ = self._run("Running the candidate", "plain", "watch")
+        plain, report = self._compare(candidate)
         _check_comparable(plain, report)
         self._grafts = plan_grafts(plain.alignment.nodes)
         self._found = found = Grafting(
@@ -159,8 +155,8 @@ class _Isolation:
 
     def _graft(self) -> tuple[HeldRun, Answer, Comparison, list[str]]:
         """The grafted run, its answer, its comparison and the culprits."""
-        task = self._task(GRAFTED, "graft", reads_formats=self._request.expect is not None)
-        grafted, answer = self._run("Grafting", task)
+        reads_formats = self._request.expect is not None
+        grafted, answer = self._run("Grafting", GRAFTED, "graft", reads_formats=reads_formats)
         if not answer.errors:
             raise IsolationError("No tensor could be grafted. Do both sides run the same tokens?")
         if answer.merged_layers:
@@ -199,15 +195,10 @@ class _Isolation:
                 continue
             try:
                 if repairs[0].kind == "weights":
-                    self._run(
-                        "Reading the baseline's weights",
-                        self._task(WEIGHTS, "weights", repairs=repairs),
-                    )
+                    self._run("Reading the baseline's weights", WEIGHTS, "weights", repairs=repairs)
                 what = "weights" if repairs[0].kind == "weights" else repairs[0].name
                 stage = f"Trying the baseline's {what}"
-                answer = self._run(
-                    stage, self._task(f"repair {number}", "repair", repairs=repairs)
-                )[1]
+                _, answer = self._run(stage, f"repair {number}", "repair", repairs=repairs)
             except Exception as error:  # the model need not run with another's settings
                 pass_on_interrupt(error)
                 continue
@@ -230,14 +221,14 @@ class _Isolation:
             choices = [
                 p for p, m in modules.items() if m.accepted and m.own_error and p not in left_out
             ]
-            task = self._task(
+            _, answer = self._run(
+                "Scoring harm",
                 "harm",
                 "harm",
                 sequences=self._sequences(),
                 choices=choices,
                 culprits=dict.fromkeys(culprits, 0),
             )
-            answer = self._run("Scoring harm", task)[1]
             harms = answer.harm or None
             if answer.restored:
                 self._recommend(answer.restored)
@@ -245,8 +236,8 @@ class _Isolation:
             result.harm = (harms or {}).get(path, 0.0)
 
     def _recommend(self, paths: list[str]) -> None:
-        task = self._task("restored", "restore", choices=paths)
-        restored = self._run("Trying high precision", task)[1].restored
+        _, answer = self._run("Trying high precision", "restored", "restore", choices=paths)
+        restored = answer.restored
         before, after = self._output_error("plain")[0], self._output_error("restored")[0]
         if restored and before is not None and after is not None:
             paths = [path for path in paths if path in restored]
@@ -264,10 +255,8 @@ class _Isolation:
             names = {
                 path: worst[path][1] * (n < _MOST_REPRODUCERS) for n, path in enumerate(culprits)
             }
-            task = self._task(
-                "proof", "prove", culprits=names, reproducers=self._request.reproducers
-            )
-            answer = self._run("Replacing the culprits alone", task)[1]
+            stage, saved_in = "Replacing the culprits alone", self._request.reproducers
+            _, answer = self._run(stage, "proof", "prove", culprits=names, reproducers=saved_in)
             after = self._output_error("proof")
         modules = self._found.modules
         others = sum(each.harm or 0 for path, each in modules.items() if path not in culprits)
@@ -302,17 +291,15 @@ class _Isolation:
                 set_limit(folder, math.sqrt(floor * max(min(worst[path][0], 1), floor)))
                 result.reproducer = str(folder)
 
-    def _task(self, name: str, mode: str, **fields: object) -> Task:
+    def _run(self, stage: str, name: str, mode: str, **fields: object) -> tuple[HeldRun, Answer]:
+        """Run the side that does this mode. `name`, `mode` and `fields` make its `Task`."""
         own = {"name": name, "mode": mode, "folder": self._folder, "grafts": self._grafts}
-        return Task.model_validate(own | {"is_causal": self._is_causal} | fields)
-
-    def _run(self, stage: str, task: Task) -> tuple[HeldRun, Answer]:
+        task = Task.model_validate(own | {"is_causal": self._is_causal} | fields)
         request = self._request
         request.progress(stage)
         side = "baseline" if task.mode in ("keep", "harm", "weights") else "candidate"
         task.own_folder.mkdir()
-        variables = private_variables(task.own_folder, f"{request.name}-{side}")
-        variables |= {settings.PREFIX + name: None for name in _OFF} | {"LAYERDIFF_TAGS": ASIDE_TAG}
+        variables = private_variables(task.own_folder, f"{request.name}-{side}", **_SETTINGS)
         getattr(request, side)(task, variables)
         frames = [path.read_bytes() for path in spool.spooled_frames(task.own_folder)]
         answer = Answer()
@@ -336,19 +323,15 @@ class _Isolation:
     def _sequences(self) -> list[list[int]]:
         """The baseline's token ids, each sequence whole, as far as they were kept."""
         frames = (decode_frame(self._baseline.read_frame(k)) for k in self._baseline.frame_keys())
-        chunks = [c for f in frames for item in f.passes for c in chunks_of(f.stream.id, item)]
         kept = set(self._found.tokens)
         parts = (
             chunk._replace(names=chunk.names[:count], ids=chunk.ids[:count])
-            for chunk in chunks
+            for chunk in chunks_in(frames)
             if (count := sum(name in kept for name in chunk.names))
         )
         plan = plan_replay(list(parts))
-        whole = {
-            (*script.prefix, *sum(script.steps, ())) for script in plan.scripts if script.causal
-        }
-        longest = [ids for ids in whole if not any(ids == o[: len(ids)] != o for o in whole)]
-        return [] if plan.skipped else sorted(map(list, longest))
+        causal = [script for script in plan.scripts if script.causal and not plan.skipped]
+        return sorted(list(sequence.ids) for sequence in whole_sequences(causal, ()))
 
     def _measure_output(self, name: str) -> tuple[float | None, float | None]:
         """The mean KL and the relative L2 error of a run's output, over shared tokens."""

@@ -27,9 +27,9 @@ def rounding_model(module: Module, given: Tensor | None) -> RoundingModel | None
     """None if its weights are not quantized. `given` holds rows of its input."""
     if any(True for child in module.children() for _ in child.parameters()):
         return None
-    stored = [w for w in (*module.parameters(), *module.buffers()) if w.ndim > 1]
+    stored = _matrices(module)
     scheme = declared_scheme(module)
-    weight = None if given is None else _acting_weight(module, stored, given)
+    weight = None if given is None else _acting_weight(module, given)
     if weight is None or given is None:
         return _of_other_module(stored, scheme)
     if scheme is None and (format := _float8_format(stored)):
@@ -49,11 +49,7 @@ def rounding_model(module: Module, given: Tensor | None) -> RoundingModel | None
 
 def weight_steps(module: Module, given: Tensor) -> Tensor | None:
     """The step between a quantized linear layer's levels at each weight, as [outputs, inputs]."""
-    stored = [w for w in (*module.parameters(), *module.buffers()) if w.ndim > 1]
-    if (
-        any(True for _ in module.children())
-        or (weight := _acting_weight(module, stored, given)) is None
-    ):
+    if any(True for _ in module.children()) or (weight := _acting_weight(module, given)) is None:
         return None
     if rounded := _on_grid(weight):
         return rounded.steps
@@ -88,10 +84,14 @@ def _forward(module: Module, rows: Tensor) -> Tensor | None:
     return results if results.ndim == 2 and len(results) == len(rows) else None
 
 
-def _acting_weight(module: Module, stored: list[Tensor], given: Tensor) -> Tensor | None:
+def _matrices(module: Module) -> list[Tensor]:
+    return [w for w in (*module.parameters(), *module.buffers()) if w.ndim > 1]
+
+
+def _acting_weight(module: Module, given: Tensor) -> Tensor | None:
     """None if the module is no linear layer."""
     is_packed = any(isinstance(v, Tensor) and v.ndim > 1 for v in vars(module).values())
-    has_matrix = stored or is_packed or hasattr(module, "in_features")
+    has_matrix = _matrices(module) or is_packed or hasattr(module, "in_features")
     is_convolution = hasattr(module, "kernel_size")
     if not has_matrix or is_convolution or not given.is_floating_point():
         return None
@@ -102,15 +102,11 @@ def _acting_weight(module: Module, stored: list[Tensor], given: Tensor) -> Tenso
 def _of_other_module(stored: list[Tensor], scheme: Scheme | None) -> RoundingModel | None:
     """Such as an embedding table, or a stack of experts."""
     relative, name = 0.0, str(scheme or "")
-    matrices = [
-        w
-        for w in stored
-        if w.is_floating_point() and w.numel() * 4 > max(map(Tensor.numel, stored))
-    ]
-    for weight in (w.detach() for w in matrices):
-        plain = (weight if type(weight) in (Tensor, Parameter) else weight.dequantize()).flatten(
-            0, -2
-        )
+    largest = max(map(Tensor.numel, stored), default=0)
+    matrices = [w.detach() for w in stored if w.is_floating_point() and w.numel() * 4 > largest]
+    for weight in matrices:
+        values = weight if type(weight) in (Tensor, Parameter) else weight.dequantize()
+        plain = values.flatten(0, -2)
         if scheme:
             variance = weight_variance(plain, scheme.weights)
         elif rounded := _on_grid(plain):

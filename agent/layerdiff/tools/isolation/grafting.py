@@ -33,6 +33,10 @@ class Writer(Watcher):
         self._lasting: set[int] = set()
         self._undo: list[tuple[Tensor, Tensor]] = []
 
+    @cached_property
+    def baseline(self) -> Bank:
+        return Bank(self.task.folder / BASELINE)
+
     def begin_pass(self, tape: BoundaryTape) -> None:
         super().begin_pass(tape)
         held = (
@@ -42,11 +46,10 @@ class Writer(Watcher):
         self._lasting = _memories([t for own in held for t in own if isinstance(t, Tensor)])
 
     def visit(self, boundary: Boundary) -> dict[int, Tensor]:
+        shown = super().visit(boundary)
         if boundary.arguments is not None and len(boundary.tape.stack) == 1:
-            shown = super().visit(boundary)
             self._lasting |= _memories(tensors_in(boundary.arguments))
-            return shown
-        return super().visit(boundary)
+        return shown
 
     def end_pass(self) -> None:
         self.undo(0)
@@ -82,10 +85,6 @@ class Grafter(Writer):
         self._inputs: dict[str, Tensor] = {}
         self._products: set[str] = set()
         self._formats: dict[str, RoundingModel | None] = {}
-
-    @cached_property
-    def baseline(self) -> Bank:
-        return Bank(self.task.folder / BASELINE)
 
     def at(self, boundary: Boundary) -> Mapping[int, Tensor]:
         """Graft the call's tensors. Return them as they were made, for the run to record."""
@@ -130,8 +129,13 @@ class Grafter(Writer):
         is_equal = same_bits(got, expected.to(got.dtype))
         if self.task.mode in ("graft", "repair"):
             errors, sizes = self.measure(seen.key, names[found], got, expected)
-            if boundary.arguments is None and seen is boundary.seen[0]:
-                self._predict_call(boundary, at, errors, sizes, (got.dtype, expected.dtype))
+            is_result = boundary.arguments is None and seen is boundary.seen[0]
+            if is_result and (inputs := self._inputs.pop(boundary.info.path, None)) is not None:
+                path, root = boundary.info.path, boundary.tape.model.root
+                given = inputs.reshape(len(at), -1) if inputs.numel() % len(at) == 0 else None
+                if path not in self._formats:
+                    self._formats[path] = rounding_model(root.get_submodule(path), given)
+                self.predict(path, given, at, errors, sizes, (got.dtype, expected.dtype))
         if is_equal:
             return False
         matrix = matrix_of(target).clone()
@@ -169,7 +173,6 @@ class Grafter(Writer):
     def predict(
         self,
         path: str,
-        model: RoundingModel,
         given: Tensor | None,
         at: Tensor,
         errors: Tensor,
@@ -177,6 +180,8 @@ class Grafter(Writer):
         dtypes: tuple[torch.dtype, ...],
     ) -> None:
         """Note what the module's formats explain of these rows. `at` picks them from `given`."""
+        if (model := self._formats[path]) is None:
+            return
         total = self.answer.predicted.setdefault(
             path, Prediction(format=model.name, bits_used=model.bits_used)
         )
@@ -197,25 +202,6 @@ class Grafter(Writer):
             if given.shape[1] == steps.shape[1]:
                 self.bank.add(key, names[found], given.to(steps) @ steps.T)
 
-    def _predict_call(
-        self,
-        boundary: Boundary,
-        at: Tensor,
-        errors: Tensor,
-        sizes: Tensor,
-        dtypes: tuple[torch.dtype, ...],
-    ) -> None:
-        path = boundary.info.path
-        if (inputs := self._inputs.pop(path, None)) is None:
-            return
-        given = inputs.reshape(len(at), -1) if inputs.numel() % len(at) == 0 else None
-        if path not in self._formats:
-            self._formats[path] = rounding_model(
-                boundary.tape.model.root.get_submodule(path), given
-            )
-        if model := self._formats[path]:
-            self.predict(path, model, given, at, errors, sizes, dtypes)
-
 
 class Prover(Grafter):
     """Replaces the culprits' tensors alone, and saves each culprit's worst call."""
@@ -230,17 +216,14 @@ class Prover(Grafter):
         for seen in boundary.seen:
             if (graft := grafts.get(seen.key)) and graft.owner in self.task.culprits:
                 self._graft_one(boundary, seen, graft)
-        if (
-            path in self.task.culprits.keys() - self._probed
-            and boundary.arguments
-            and boundary.seen
-        ):
+        if path not in self.task.culprits or boundary.arguments is None or not boundary.seen:
+            return {}
+        if path not in self._probed:
             self._probed.add(path)
             module, first = boundary.tape.model.root.get_submodule(path), boundary.seen[0]
             if (steps := weight_steps(module, matrix_of(first))) is not None:
                 self.keep_step_product(path, first.key, steps)
-        is_due = path in self.task.culprits and path not in self.answer.reproducers
-        if is_due and boundary.arguments is not None and boundary.seen:
+        if path not in self.answer.reproducers:
             try:
                 self._save(boundary)
             except (RuntimeError, OSError, ValueError, TypeError, AttributeError) as error:

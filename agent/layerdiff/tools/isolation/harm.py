@@ -25,8 +25,10 @@ from layerdiff.tools.isolation.bank import Bank
 from layerdiff.tools.isolation.formats import as_linear
 from layerdiff.tools.isolation.grafting import Writer
 from layerdiff.tools.isolation.keeping import matrix_of
-from layerdiff.tools.isolation.task import BASELINE, GRAFTED, Task
+from layerdiff.tools.isolation.task import GRAFTED, Task
+from layerdiff_core.errors import first_line
 
+_FAILURES = RuntimeError, TypeError, ValueError, AssertionError, AttributeError  # of a model's call
 _PROBES = 5
 _MEASURED = 6  # culprits
 _RESTORED = 10  # modules to keep in high precision
@@ -35,10 +37,9 @@ _RESTORED = 10  # modules to keep in high precision
 class HarmScorer(Writer):
     def __init__(self, task: Task) -> None:
         super().__init__(task)
-        self._baseline, self._grafted = Bank(task.folder / BASELINE), Bank(task.folder / GRAFTED)
-        self._by_site: dict[str, list[str]] = defaultdict(
-            list
-        )  # the candidate's, by the baseline's
+        self._grafted = Bank(task.folder / GRAFTED)
+        # The keys of the candidate's sites, by the key of each baseline site that they come from.
+        self._by_site: dict[str, list[str]] = defaultdict(list)
         for key, graft in task.grafts.items():
             for site in graft.baseline[:1] if graft.adds else graft.baseline:
                 self._by_site[site].append(key)
@@ -51,24 +52,17 @@ class HarmScorer(Writer):
         """Score at the model's first call, which shows how it is called. Return the hook."""
 
         def score(_: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            if not self._done:
-                self._done = True
-                try:
-                    self._score(root, args, kwargs)
-                except (
-                    RuntimeError,
-                    TypeError,
-                    ValueError,
-                    AssertionError,
-                    AttributeError,
-                ) as error:
-                    cause = str(error).partition("\n")[0][:200]
-                    self.answer.problems.add(
-                        f"Harm needs a baseline that can run backward: {cause}"
-                    )
-                    self._done = bool(self.answer.harm) or config_of(root) is not None
-                self._errors = None
-                self.end_pass()
+            if self._done:
+                return
+            self._done = True
+            try:
+                self._score(root, args, kwargs)
+            except _FAILURES as error:
+                cause = first_line(error)[:200]
+                self.answer.problems.add(f"Harm needs a baseline that can run backward: {cause}")
+                self._done = bool(self.answer.harm) or config_of(root) is not None
+            self._errors = None
+            self.end_pass()
 
         return root.register_forward_pre_hook(score, with_kwargs=True)
 
@@ -92,10 +86,10 @@ class HarmScorer(Writer):
             found, got = self._grafted.rows(key, names)
             if not found.any():
                 continue
-            gaps = got.float() - self._baseline.expected(graft, names[found])[1].float()
+            gaps = got.float() - self.baseline.expected(graft, names[found])[1].float()
             # The baseline's site is a part of the candidate's, or the other way round.
             before = graft.baseline[: graft.baseline.index(seen.key)]
-            start = sum(self._baseline.width(site) for site in before)
+            start = sum(self.baseline.width(site) for site in before)
             gaps = gaps[:, start : start + seen.width]
             delta = torch.zeros(len(names), seen.width)
             delta[torch.from_numpy(found), graft.start : graft.start + gaps.shape[1]] = gaps
@@ -172,10 +166,9 @@ class HarmScorer(Writer):
             floats = [each for each in listed if self._inputs[each].is_floating_point()]
             linears = [as_linear(root.get_submodule(each), self._inputs[each]) for each in floats]
             if linears and len(floats) == len(listed) and all(linears):
-                for name, tensors in zip(
-                    ("weight", "bias"), zip(*filter(None, linears), strict=True), strict=True
-                ):
-                    weights[f"{path} {name}"] = torch.cat(tensors).cpu().contiguous()
+                matrices, biases = zip(*filter(None, linears), strict=True)
+                weights[f"{path} weight"] = torch.cat(matrices).cpu().contiguous()
+                weights[f"{path} bias"] = torch.cat(biases).cpu().contiguous()
                 self.answer.restored.append(path)
             if len(self.answer.restored) == min(_RESTORED, max(len(ranked) // 4, 1)):
                 break

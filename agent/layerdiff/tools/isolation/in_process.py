@@ -96,8 +96,5 @@ def _run(
 
 def _eagerly() -> Any:
     """Compiled code has no boundaries. Asking for the stance would import the compiler."""
-    return (
-        torch.compiler.set_stance("force_eager")
-        if "torch._dynamo" in sys.modules
-        else nullcontext()
-    )
+    has_compiler = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if has_compiler else nullcontext()

@@ -7,6 +7,7 @@ the cut read a new input, which holds the baseline's rows.
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,10 @@ from layerdiff.capture.trace.boundaries import Seen
 from layerdiff.capture.trace.tokens import TokenTable
 from layerdiff.tools.isolation.grafting import Grafter
 from layerdiff.tools.isolation.onnx_formats import GraphFormats
-from layerdiff.tools.isolation.rounding import RoundingModel
 from layerdiff.tools.isolation.task import LOGITS, RESULT, TASK_VARIABLE, Task
 from layerdiff_core.format.site_keys import site_key
+
+Sites = dict[str, tuple[str, ModuleCall, Seen]]  # by key: the tensor's name, its call and its rows
 
 _GRAFTED = "/grafted"
 
@@ -46,8 +48,7 @@ class OnnxVisitor(Grafter):
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         self._sessions: dict[tuple[Probe, tuple[str, ...]], Any] = {}
-        self._graph_formats: dict[Probe, GraphFormats] = {}
-        self._models: dict[str, RoundingModel | None] = {}
+        self._formats_of = cache(lambda probe: GraphFormats(probe.model.graph, probe.opener.folder))
 
     def on_run(self, run: Run) -> Arrays:
         """Return the tensors to record: each as its module made it."""
@@ -79,13 +80,12 @@ class OnnxVisitor(Grafter):
         self.end_pass()
         return made
 
-    def _grafted_values(self, sites: "Sites", values: Arrays) -> Arrays:
+    def _grafted_values(self, sites: Sites, values: Arrays) -> Arrays:
         given: Arrays = {}
         for key, (name, _, seen) in sites.items():
             graft, mode = self.task.grafts.get(key), self.task.mode
-            if graft and (
-                mode == "graft" or (mode == "prove" and graft.owner in self.task.culprits)
-            ):
+            is_culprit = graft is not None and graft.owner in self.task.culprits
+            if graft and (mode == "graft" or (mode == "prove" and is_culprit)):
                 found, expected = self.baseline.expected(graft, self.names_of(seen))
                 if found.any() and expected.shape[1] == seen.width and not graft.plus:
                     rows = given.setdefault(name, values[name].copy()).reshape(-1, seen.width)
@@ -109,10 +109,10 @@ class OnnxVisitor(Grafter):
         results = session.run(None, run.feed | {n + _GRAFTED: a for n, a in given.items()})
         return dict(zip((output.name for output in session.get_outputs()), results, strict=True))
 
-    def _measure_sites(self, run: Run, sites: "Sites", made: Arrays, given: Arrays) -> None:
+    def _measure_sites(self, run: Run, sites: Sites, made: Arrays, given: Arrays) -> None:
         """A tensor's error belongs to the innermost module that returns it, else its first site."""
         if self.task.reads_formats:
-            merged = filter(self._formats_of(run).holds_other_layers, run.probe.scopes)
+            merged = filter(self._formats_of(run.probe).holds_other_layers, run.probe.scopes)
             self.answer.merged_layers |= {scope.path for scope in merged}
         planned = {key: site for key, site in sites.items() if key in self.task.grafts}
         makers = {name: key for key, (name, _, _) in reversed(planned.items())}
@@ -127,32 +127,21 @@ class OnnxVisitor(Grafter):
             errors, sizes = self.measure(key, names[found], got, expected)
             path = call.scope.path
             if self.task.reads_formats and makers[name] == key and "|output|" in key:
-                if path not in self._models:
-                    self._models[path] = self._formats_of(run).rounding_model(
+                if path not in self._formats:
+                    self._formats[path] = self._formats_of(run.probe).rounding_model(
                         call.scope, seen.width
                     )
-                if model := self._models[path]:
-                    read = [torch.from_numpy(given.get(n, made[n])) for n in call.reads[:1]]
-                    rows = read[0].reshape(len(at), -1) if read else None
-                    self.predict(path, model, rows, at, errors, sizes, (got.dtype, expected.dtype))
+                read = [torch.from_numpy(given.get(n, made[n])) for n in call.reads[:1]]
+                rows = read[0].reshape(len(at), -1) if read and self._formats[path] else None
+                self.predict(path, rows, at, errors, sizes, (got.dtype, expected.dtype))
 
-    def _keep_culprits_steps(self, run: Run, sites: "Sites") -> None:
+    def _keep_culprits_steps(self, run: Run, sites: Sites) -> None:
         for key, (_, call, seen) in sites.items():
             if call.scope.path in self.task.culprits and "|output|" in key:
-                steps = self._formats_of(run).steps(call.scope, seen.width)
+                steps = self._formats_of(run.probe).steps(call.scope, seen.width)
                 if steps is not None:
                     source = site_key(run.builder.root, call.scope.path, 0, False, "0")
                     self.keep_step_product(call.scope.path, source, steps)
-
-    def _formats_of(self, run: Run) -> GraphFormats:
-        if run.probe not in self._graph_formats:
-            self._graph_formats[run.probe] = GraphFormats(
-                run.probe.model.graph, run.probe.opener.folder
-            )
-        return self._graph_formats[run.probe]
-
-
-Sites = dict[str, tuple[str, ModuleCall, Seen]]  # by key: the tensor's name, its call and its rows
 
 
 def _sites(run: Run, table: TokenTable) -> Iterator[tuple[str, tuple[str, ModuleCall, Seen]]]:

@@ -32,10 +32,8 @@ class Suspected:
         self, repairs: list[Repair], answer: Answer, before: float, after: float
     ) -> Cause | None:
         """`repairs` are one culprit's. `before` and `after` are its squared errors."""
-        explained, first = (
-            1 - after / before if before < float("inf") else float(after < before),
-            repairs[0],
-        )
+        explained = 1 - after / before if before < float("inf") else float(after < before)
+        first = repairs[0]
         if not explained >= _FIXED:
             return None
         if first.kind != "weights":
@@ -49,10 +47,8 @@ class Suspected:
         ours, theirs, _ = self._models(self._calls[first.culprit])
         for repair in (each for each in repairs if each.name in changes):
             if tied := _lost_tie(theirs, repair):
-                pattern, words = (
-                    "untied_head",
-                    f"its {repair.name} is not tied to {tied}, as the baseline's is",
-                )
+                pattern = "untied_head"
+                words = f"its {repair.name} is not tied to {tied}, as the baseline's is"
             elif "freq" in repair.name and (keys := _changed_rope(ours, theirs)):
                 pattern, words = "rope_config", f"{words}, and the config's {keys}"
         return Cause(pattern=pattern, description=words, explained=explained)
@@ -61,10 +57,8 @@ class Suspected:
         """The candidate's and the baseline's, and the module's path in the latter."""
         none = ModelDescription(root="")
         root, path = next(iter(self._alignment.names.paths(call.key.root, call.module)), ("", ""))
-        ours, theirs = (
-            self._alignment.candidate.model(call.key.root),
-            self._alignment.baseline.model(root),
-        )
+        ours = self._alignment.candidate.model(call.key.root)
+        theirs = self._alignment.baseline.model(root)
         return ours or none, theirs or none, path
 
     def _repairs(self, label: str) -> Iterator[Repair]:

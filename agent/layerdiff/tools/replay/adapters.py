@@ -21,6 +21,7 @@ from torch.nn import Linear, Module, functional
 
 from layerdiff.engines.default.text_feed import given_conditions
 from layerdiff.tools.replay.recording import ReplayError
+from layerdiff_core.errors import first_line
 from layerdiff_core.naming import lora_conditions
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -41,9 +42,8 @@ class Adapters:
         try:
             updates = dict(self._read(source))
         except (OSError, ValueError, KeyError, AttributeError, SafetensorError) as error:
-            cause = str(error).strip().partition("\n")[0]
             raise ReplayError(
-                f'the adapter "{name}" cannot be read from "{source}": {cause}'
+                f'the adapter "{name}" cannot be read from "{source}": {first_line(error)}'
             ) from error
         for module in updates.keys() - self._hooked:
             module.register_forward_hook(self._add_update)

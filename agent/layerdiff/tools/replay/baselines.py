@@ -6,7 +6,7 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +18,6 @@ import transformers
 from layerdiff.recorder.private_run import private_variables
 from layerdiff.tools.replay.plan import Sequence
 from layerdiff.tools.replay.reference import Reference
-from layerdiff_client.client import Client
 from layerdiff_core import __version__
 from layerdiff_core.config import settings
 from layerdiff_core.format import limits, spool
@@ -78,13 +77,11 @@ class Baselines:
         own["THIN"] = settings.given("THIN")
         for number, planned in enumerate(rounds):
             store = folder / f"round-{uuid.uuid4().hex}"
-            variables = private_variables(store, name)
-            variables |= {settings.PREFIX + key: value for key, value in own.items()}
 
             def advance(share: float, number: int = number) -> None:
                 progress((sum(sizes[:number]) + share * sizes[number]) / sum(sizes))
 
-            reference.record(planned, variables, advance)
+            reference.record(planned, private_variables(store, name, **own), advance)
             spool.write_atomically(store / _SEQUENCES, json.dumps(planned.sequences).encode())
         frames = [path for each in folder.glob("round-*") for path in spool.spooled_frames(each)]
         return Replay(frames[0].parent.name, name, frames)
@@ -126,17 +123,6 @@ def workspace(
 def unfinished_folder() -> Path:
     """For work in progress. The next replay removes what has lain there for a week."""
     return settings.store_dir() / "unfinished"
-
-
-def store_frames(client: Client, frames: Iterable[Path]) -> None:
-    """The local store takes them from its spool. Only the client can apply a privacy key."""
-    for path in frames:
-        if client.rest.server or settings.given("PRIVACY_KEY"):
-            client.rest.read("POST", "/frames", path.read_bytes(), project=None)
-        else:
-            stream, _, seq = path.stem.partition("-")
-            target = spool.frame_path(settings.store_dir(), path.parent.name, stream, int(seq))
-            spool.write_atomically(target, path.read_bytes())
 
 
 def suffixed(name: str, suffix: str) -> str:

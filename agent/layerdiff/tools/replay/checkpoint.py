@@ -14,6 +14,7 @@ from torch import Tensor
 
 from layerdiff.tools.replay.quantized import Quantized, Scheme, Shape
 from layerdiff.tools.replay.recording import ReplayError
+from layerdiff_core.errors import first_line
 
 ALL_ROWS = slice(None)
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -50,7 +51,7 @@ class Checkpoint:
                     f'The {what} of "{self.source}" needs its own code, which layerdiff never '
                     "runs. Upgrade transformers, or name a converted checkpoint with --model."
                 ) from None
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             raise ReplayError(f'Cannot load the {what} "{self.source}": {cause} {_FIX}') from error
 
     @cached_property
@@ -112,7 +113,7 @@ class Checkpoint:
         try:
             folder = snapshot_download(self.source, revision=self.revision, allow_patterns=names)
         except OSError as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             raise ReplayError(
                 f'Cannot download "{self.source}": {cause} Run the command again to resume.'
             ) from error

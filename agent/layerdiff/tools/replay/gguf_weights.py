@@ -14,6 +14,7 @@ from layerdiff.engines.llama_cpp.wiring import bits_per_value
 from layerdiff.tools.replay.checkpoint import ALL_ROWS, Checkpoint
 from layerdiff.tools.replay.quantized import Scheme, Shape
 from layerdiff.tools.replay.recording import ReplayError
+from layerdiff_core.errors import first_line
 
 _FIX = "Name the checkpoint that it was converted from with --model."
 # A format of b bits a value errs by about 2 × 2⁻ᵇ, and by 4.6 × 2⁻ᵇ in a block with one outlier.
@@ -33,9 +34,8 @@ class GgufParameters:
         self.parts = {file.paths.weight(name): [name] for name in file.tensors}
         for gate in [name for name in self.parts if name.endswith(".experts.gate_proj")]:
             block = gate.removesuffix("gate_proj")
-            self.parts[f"{block}gate_up_proj"] = self.parts.pop(gate) + self.parts.pop(
-                f"{block}up_proj"
-            )
+            halves = self.parts.pop(gate) + self.parts.pop(f"{block}up_proj")
+            self.parts[f"{block}gate_up_proj"] = halves
         # GPT-2 keeps its matrices transposed.
         is_gpt2 = file.architecture == "gpt2"
         self.transposed = {n for n in self.parts if is_gpt2 and ".c_" in n and n.endswith("weight")}
@@ -66,9 +66,8 @@ class GgufCheckpoint(Checkpoint):
         try:
             return loader.from_pretrained(path.parent, gguf_file=path.name, trust_remote_code=False)
         except (OSError, ValueError, LookupError, ImportError) as error:
-            cause = str(error).strip().partition("\n")[0]
             raise ReplayError(
-                f"transformers cannot read the {what} of {path}: {cause} {_FIX}"
+                f"transformers cannot read the {what} of {path}: {first_line(error)} {_FIX}"
             ) from error
 
     @cached_property
@@ -98,11 +97,8 @@ class GgufCheckpoint(Checkpoint):
                 f"transformers does not read the rotary scaling of {self.source}. {_FIX}"
             )
         if file.paths.root == "MixtralForCausalLM":
-            known = {
-                k: v
-                for k, v in config.to_dict().items()
-                if k not in ("model_type", "architectures")
-            }
+            known = config.to_dict()
+            known = {key: known[key] for key in known.keys() - {"model_type", "architectures"}}
             config = transformers.MixtralConfig(
                 **known,
                 num_local_experts=file.setting("expert_count"),
@@ -170,12 +166,9 @@ class Requantized:
             limit = (_LARGEST_ERROR * step) ** 2 * squares + piece.shape[1] * _SMALLEST_STEP**2
             is_wrong = ~((piece - exact).square().sum(1) <= limit)  # NaN is wrong too
             piece[is_wrong] = exact[is_wrong]
-            products, energy = (
-                products + float((piece * exact).sum()),
-                energy + float(squares.sum()),
-            )
+            products += float((piece * exact).sum())
+            energy += float(squares.sum())
         # Rounding barely changes a matrix's gain. Wrong scales do, though each row may be close.
         tolerance = max(2 * (_USUAL_ERROR * step) ** 2, _LEAST_GAIN_ERROR)
-        return (
-            served.to(original.dtype) if abs(products - energy) <= tolerance * energy else original
-        )
+        keeps_gain = abs(products - energy) <= tolerance * energy
+        return served.to(original.dtype) if keeps_gain else original

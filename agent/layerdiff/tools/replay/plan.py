@@ -1,12 +1,13 @@
 """Turns recorded passes back into the requests, and the whole sequences, that produced them."""
 
 from collections import Counter
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from layerdiff_core.format.frame import Frame
 from layerdiff_core.naming import bidirectional_names, chain_names, lora_conditions, seed_name
 from layerdiff_core.records import Pass, TokenFlag
 
@@ -69,6 +70,10 @@ class Sequence(NamedTuple):
 class Plan:
     scripts: list[Script]
     skipped: Counter[str]  # distinct tokens, by reason
+
+
+def chunks_in(frames: Iterable[Frame]) -> list[Chunk]:
+    return [c for f in frames for item in f.passes for c in chunks_of(f.stream.id, item)]
 
 
 def chunks_of(stream: str, recorded: Pass) -> list[Chunk]:

@@ -45,11 +45,12 @@ class Scheme:
         for name, shape in shapes.items() if self._config else ():
             stem, _, last = name.rpartition(".")
             if last == "qweight":
-                rows, decode = shapes[f"{stem}.scales"][1], self._gptq
-                columns = shape[0] * 32 // self._config["bits"]
                 if self._method == "awq":
-                    columns, decode = shape[0], self._awq
-                yield Quantized(f"{stem}.weight", (rows, columns), partial(decode, stem, shapes))
+                    columns, decode = shape[0], partial(self._awq, stem)
+                else:
+                    columns = shape[0] * 32 // self._config["bits"]
+                    decode = partial(self._gptq, stem, shapes)
+                yield Quantized(f"{stem}.weight", (shapes[f"{stem}.scales"][1], columns), decode)
             elif last == "weight_packed" and f"{stem}.weight_shape" in shapes:
                 full = tuple(read(f"{stem}.weight_shape").tolist())
                 yield Quantized(f"{stem}.weight", full, partial(_packed, stem, shapes, full))
@@ -95,7 +96,7 @@ class Scheme:
             groups = read(f"{stem}.g_idx").long()
         return codes.float().sub_(zeros.T[:, groups]).mul_(scales.T[:, groups])
 
-    def _awq(self, stem: str, shapes: Mapping[str, Shape], read: Read) -> Tensor:
+    def _awq(self, stem: str, read: Read) -> Tensor:
         codes, zeros = (
             _unpack(read(f"{stem}.{part}"), 4).unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1)
             for part in ("qweight", "qzeros")

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from layerdiff.tools.replay.plan import Chunk, chunks_of
 from layerdiff_core.errors import LayerdiffError
@@ -23,6 +23,12 @@ class Recording:
     scored: set[int]  # the names of the tokens whose logits were recorded
     dtype: str = ""  # of its weights, or the narrowest float among them
     adapters: dict[str, str] = field(default_factory=dict)  # LoRA paths, by name
+
+
+def description_of(frame: Frame) -> Frame:
+    """A copy with only the events that describe the process and its models."""
+    kinds = ("environment", "model", "unseen")
+    return replace(frame, passes=[], events=[e for e in frame.events if e.kind in kinds])
 
 
 def read_recording(run: str, frames: Iterable[Frame], root: str | None) -> Recording:

@@ -22,6 +22,7 @@ from layerdiff.tools.replay.streaming import Streamer
 from layerdiff.tools.replay.weights import Weights
 from layerdiff_core.config.settings import Settings
 from layerdiff_core.config.typed_text import format_size
+from layerdiff_core.errors import first_line
 from layerdiff_core.events import Environment, ModelDescription
 from layerdiff_core.notices import warn_once
 
@@ -82,8 +83,8 @@ class Reference:
         planned: Round,
         variables: Mapping[str, str | None],
         progress: Callable[[float], None] = lambda _: None,
-    ) -> str:
-        """Record one round with these settings, and return the run's id."""
+    ) -> None:
+        """Record one round with these settings."""
         streamer = self._streamer = self._streamer or self._start_streaming()
         settings = Settings(variables).but(PASS_TOKENS=str(planned.recorded), **_UNLIMITED)
         recorder = Recorder(settings)
@@ -102,7 +103,6 @@ class Reference:
             root = type(self.model).__name__
             source = self.checkpoint.source
             writer.emit(ModelDescription(root=root, source=source, weights=streamer.finish()))
-            return recorder.run_id
 
     def _with_adapters(self, sequences: list[Sequence]) -> list[Sequence]:
         """Load their adapters, and leave out the sequences whose adapter cannot be had."""
@@ -176,7 +176,7 @@ def _usable_device(name: str) -> torch.device:
     try:
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError) as error:  # torch asserts when it lacks a backend
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
         raise ReplayError(f'Cannot use --device "{name}": {cause}. Try --device cpu.') from error
 
 

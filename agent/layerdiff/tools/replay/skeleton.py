@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from layerdiff.tools.replay.checkpoint import Checkpoint
 from layerdiff.tools.replay.recording import ReplayError
+from layerdiff_core.errors import first_line
 
 _LARGEST_REAL = 1 << 20  # elements
 
@@ -37,7 +38,7 @@ def build_skeleton(checkpoint: Checkpoint, root: str, dtype: str, attention: str
         with _LargeOnMeta():
             return build(config, **options).eval()
     except (ValueError, ImportError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise ReplayError(f'Cannot build the model of "{checkpoint.source}": {cause}') from error
     finally:
         hook.remove()

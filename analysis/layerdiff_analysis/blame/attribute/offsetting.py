@@ -14,7 +14,7 @@ from layerdiff_analysis.read.sites import CallInfo
 
 def offsetting_parents(expected: Expected, sums: Sums, regrouped: set[CallInfo]) -> set[CallInfo]:
     """`regrouped` holds the parents whose children are not the same in both runs."""
-    evidence, errors = expected.evidence, expected.error_medians
+    evidence, errors, vanishes = expected.evidence, expected.error_medians, expected.model.vanishes
     found: set[CallInfo] = set()
 
     def absolute(node: MatchedTensor) -> float:
@@ -28,12 +28,11 @@ def offsetting_parents(expected: Expected, sums: Sums, regrouped: set[CallInfo])
         terms = sums.terms_of(node.site)
         for child in node.sources:
             factor = abs(terms.get(child.site, call in regrouped and child.width == node.width))
-            is_far = errors[child.site.id] > expected.model.vanishes * errors[node.site.id]
-            if factor and is_far and child.site.main and child.site.call.parent is call:  # noqa: SIM102
-                if factor * absolute(child) > expected.model.vanishes * absolute(
-                    node
-                ) and _is_healthy(node, expected):
-                    found.add(call)
+            is_far = errors[child.site.id] > vanishes * errors[node.site.id]
+            if not (factor and is_far and child.site.main and child.site.call.parent is call):
+                continue
+            if factor * absolute(child) > vanishes * absolute(node) and _is_healthy(node, expected):
+                found.add(call)
     return found
 
 

@@ -96,7 +96,7 @@ def _blame(given: BlameInput, expected: Expected, after_fault: bool) -> Blame:
         suspect = _charge(
             given, fault, node.owner, changed.get(node.owner.module, []), expected.model
         )
-        limit = given.limits.of(node.owner.module, node.owner.cls)
+        limit = given.limits.of(node.owner)
         after_fault |= suspect is not None
         if limit is not None and not node.is_choice and (suspect or not found):
             suspect = _by_limit(given, fault, node.owner, suspect, limit, expected.model)
@@ -153,7 +153,7 @@ def _whole_role(given: BlameInput, blame: Blame) -> list[Suspect]:
         free = [
             node
             for node in peers
-            if node.owner and given.limits.of(node.owner.module, node.owner.cls) is None
+            if node.owner and given.limits.of(node.owner) is None
             if not _is_accepted(given, node.owner)
         ]
         usable = len(free) >= model.least_peers and not _is_inside(free[0].owner, blame.offsetting)
@@ -180,9 +180,7 @@ def _add_repeats(given: BlameInput, found: dict[str, Suspect], blame: Blame) -> 
             node
             for node in after
             if node.role == first.fault.node.role
-            and node.owner
-            and node.owner.label not in found
-            and given.limits.of(node.owner.module, node.owner.cls) is None
+            if node.owner and node.owner.label not in found and given.limits.of(node.owner) is None
         ]
         repeats, first.unjudged = later_layers(
             first.fault, peers, blame.scores, given.evidence, blame.detector.expected.model
@@ -203,9 +201,7 @@ def _before_training_spreads_it(given: BlameInput, suspects_found: list[Suspect]
         for c in suspects_found
     ]
     return [
-        suspect
-        for suspect, onset in zip(suspects_found, onsets, strict=True)
-        if onset == min(onsets)
+        each for each, onset in zip(suspects_found, onsets, strict=True) if onset == min(onsets)
     ]
 
 
@@ -216,20 +212,20 @@ def _charge(
     weights: list[WeightPair],
     model: NoiseModel,
 ) -> Suspect | None:
-    node, evidence = fault.node, given.evidence
-    at = node.site.id
+    node = fault.node
     if fault.strength <= 1:
         weights = [pair for pair in weights if pair.module == owner.module]
         if not weights or node.is_choice or not _weights_show(given, fault, weights, model):
             return None
         fault.affected = fault.judged
         return Suspect(owner, fault, "weights", weights)
-    marks = evidence.marks[at][fault.affected]
+    replicas_differ = given.evidence.has(Mark.REPLICAS_DIFFER, node.site.id)[fault.affected]
+    integers_differ = given.evidence.has(Mark.INTEGERS_DIFFER, node.site.id)[fault.affected]
     partial = [source for source in node.sources if source.match.placement == "partial"]
-    reduced = node.match.placement == "replica" and not (marks & int(Mark.REPLICAS_DIFFER)).any()
+    reduced = node.match.placement == "replica" and not replicas_differ.any()
     if partial and not reduced and node.match.placement != "partial" and not weights:
         return Suspect(_unreduced(given, partial[-1]), fault, "unreduced")
-    if owner.parent and np.mean((marks & int(Mark.INTEGERS_DIFFER)) != 0) > 0.9:
+    if owner.parent and integers_differ.mean() > 0.9:
         return Suspect(_maker_of_integers(given, node) or owner.parent, fault, "integers")
     return Suspect(owner, fault, "gain", weights)
 
@@ -256,11 +252,8 @@ def _weights_show(
             pair.candidate.norm, pair.baseline.norm, rtol=2 * fault.node.unit_roundoff
         )
         large = (pair.rel_l2 or 0) > 0.5
-        if (
-            len(pair.candidate.shape) > 1
-            and not (rearranged and large)
-            and error > (pair.rel_l2 or 0) / model.weights_show
-        ):
+        is_changed_matrix = len(pair.candidate.shape) > 1 and not (rearranged and large)
+        if is_changed_matrix and error > (pair.rel_l2 or 0) / model.weights_show:
             return True
     return fault.strength > 0.5 or any(error > (pair.rel_l2 or 1) / 2 for pair in weights)
 

@@ -35,7 +35,7 @@ class Detector:
         trusts_peers: bool = True,
     ) -> None:
         self.expected, self.rate, model = expected, rate, expected.model
-        has_rows = expected.judged.any(axis=1)
+        has_rows = np.asarray(expected.judged.any(axis=1))
         tests = max(int(has_rows.sum()), 1) * model.tests_per_tensor
         choices = max(int(has_rows[[n.site.id for n in expected.nodes if n.is_choice]].sum()), 1)
         self._chance = rate * (1 - model.choices_share) / tests

@@ -9,8 +9,6 @@ from layerdiff_analysis.blame.detect.case import Case, Detection
 from layerdiff_analysis.blame.evidence import Mark
 from layerdiff_analysis.medians import finite_median
 
-_MAD_TO_ERROR = 1.86  # from the median absolute deviation to a median's standard error
-
 
 def steady_gain(case: Case) -> Detection | None:
     """Rounding hardly moves a row's length, so a steady gain shows well below its level."""
@@ -18,8 +16,7 @@ def steady_gain(case: Case) -> Detection | None:
     model, evidence, shift = expected.model, expected.evidence, float(expected.shifts[at])
     if not abs(shift) > node.unit_roundoff or node.uncompared_modules:
         return None
-    ratios = evidence.log_ratio[at][judged]
-    if len(ratios) < model.least_rows or node.site.width < model.least_width:
+    if math.isinf(scatter := expected.shift_error(node)):
         return None
     handed = [expected.shifts[n.site.id] for n in node.sources if n.site.is_float]
     inherited = finite_median(evidence.inherited[at][judged]) or 0.0
@@ -31,9 +28,6 @@ def steady_gain(case: Case) -> Detection | None:
     moved = np.fmax.reduce(np.abs(handed), initial=case.measured.log_ratio if case.measured else 0)
     # A constant that is rounded, such as a scale, moves every row alike by up to one step.
     limit = max(model.steady_gain * moved, inherited, 2 * node.unit_roundoff)
-    deviation = finite_median(np.abs(ratios - shift)) or 0.0
-    # Rounding is independent from row to row, so its mean shrinks with their number.
-    scatter = _MAD_TO_ERROR * deviation / len(ratios) ** 0.5
     limit = math.hypot(limit, tails.deviations(case.chance) * scatter)
     return Detection(float(max(shift, -math.expm1(min(shift, 0))) / limit), judged)
 

@@ -1,5 +1,7 @@
 """Each row's error over the error that was predicted for it, now that all rows are known."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,7 +9,9 @@ from layerdiff_analysis.align.graph import MatchedTensor
 from layerdiff_analysis.blame.evidence import Evidence, Mark, Matrix
 from layerdiff_analysis.blame.noise import NOISE, NoiseModel
 from layerdiff_analysis.blame.predict.bounds import passed_on_at_most
-from layerdiff_analysis.medians import row_medians
+from layerdiff_analysis.medians import finite_median, row_medians
+
+_MAD_TO_ERROR = 1.86  # from the median absolute deviation to a median's standard error
 
 
 class Expected:
@@ -25,15 +29,13 @@ class Expected:
         rows: NDArray[np.bool_] | None = None,
     ) -> None:
         self.nodes, self.evidence, self.model = nodes, evidence, model
-        marks, inherited = evidence.marks, evidence.inherited
-        self.is_sum = (marks & int(Mark.SUM)) != 0
-        self.judged = ~np.isnan(evidence.own) & ((marks & int(Mark.EXCUSED)) == 0)
+        self.is_sum, inherited = evidence.has(Mark.SUM), evidence.inherited
+        self.judged = ~np.isnan(evidence.own) & ~evidence.has(Mark.EXCUSED)
         self.judged &= np.isfinite(inherited) & (True if rows is None else rows)
         self.usual = np.where(np.isfinite(inherited), inherited, 0)
         self.worst = self.usual.copy()
-        if (mixing := [node.site.id for node in nodes if node.mixes_rows]) and len(
-            evidence.token_pairs
-        ):
+        mixing = [node.site.id for node in nodes if node.mixes_rows]
+        if mixing and len(evidence.token_pairs):
             # A causal mask does not stop NaN, since 0 × NaN is NaN. Skip all rows if one has it.
             spoiled = np.isinf(inherited[mixing]).any(axis=1, keepdims=True)
             self.judged[mixing] &= self.is_sum[mixing] | ~spoiled
@@ -53,6 +55,16 @@ class Expected:
     def median_gain(self, node: MatchedTensor) -> float | None:
         gain = float(self.gain_medians[node.site.id])
         return gain if gain > 0 and not node.is_choice else None
+
+    def shift_error(self, node: MatchedTensor) -> float:
+        """The standard error of the node's shift. Infinite if its rows are too few or narrow."""
+        at = node.site.id
+        ratios = self.evidence.log_ratio[at][self.judged[at]]
+        if len(ratios) < self.model.least_rows or node.site.width < self.model.least_width:
+            return math.inf
+        # Rounding is independent from row to row, so its mean shrinks with their number.
+        deviation = finite_median(np.abs(ratios - self.shifts[at])) or 0.0
+        return _MAD_TO_ERROR * deviation / math.sqrt(len(ratios))
 
     def _with_context(self, inherited: Matrix) -> tuple[Matrix, Matrix]:
         """A row that reads others inherits the RMS of their errors, and at worst their largest."""

@@ -37,10 +37,8 @@ def _gradient(summary: GradientSummary, rank: int, other: GradientSummary | None
         gradient.baseline_norm, gradient.identical = other.norm, other.hash == summary.hash
         ours, theirs = _signs(summary), _signs(other)
         if len(ours) == len(theirs) > 0:
-            gradient.equal_signs, gradient.signs_compared = (
-                float((ours == theirs).mean()),
-                len(ours),
-            )
+            gradient.equal_signs = float((ours == theirs).mean())
+            gradient.signs_compared = len(ours)
     return gradient
 
 

@@ -110,10 +110,8 @@ def _computed_entry(
 
 
 def _saved_entry(connection: Connection, row: Row[Any]) -> ReportEntry:
-    run, request = (
-        run_by_pk(connection, row.run_pk),
-        ComparisonRequest.model_validate_json(row.request),
-    )
+    run = run_by_pk(connection, row.run_pk)
+    request = ComparisonRequest.model_validate_json(row.request)
     shown = {"kind", "summary", "findings", "failed_gates", "baseline"}
     return ReportEntry(
         **Headline.read(row.headline).model_dump(include=shown),

@@ -7,6 +7,7 @@ from sqlalchemy import ColumnElement, Connection, Row, Text, and_, case, func, o
 
 from layerdiff_core.config.rules import Rules
 from layerdiff_core.models.api import AuditFinding, FailedCheck, Regression, Regressions
+from layerdiff_core.models.verdict import PASSES
 from layerdiff_server.store.comparisons.findings import findings_of
 from layerdiff_server.store.comparisons.headline import Headline
 from layerdiff_server.store.db.schema import (
@@ -68,7 +69,7 @@ def _counts(
     listed: ColumnElement[bool],
 ) -> dict[str, int]:
     settled = and_(~standing.is_exempt, ~standing.pending, ~standing.regresses)
-    passed = func.coalesce(comparisons.c.verdict, "").in_(["identical", "within_noise"])
+    passed = func.coalesce(comparisons.c.verdict, "").in_(PASSES)
     conditions = {
         "total": listed,
         "pending": standing.pending,
@@ -92,18 +93,12 @@ def _blames(
     failed = select(failed_checks.c.module).where(failed_checks.c.run_pk.in_(of_project))
     pairs = [row[0] for row in connection.execute(blamed.distinct()) if rules.matches(*row[1:])]
     names = [name for name in connection.scalars(failed.distinct()) if rules.matches(name, "")]
-    is_blamed, has_failed = (
-        store.db.among(pair, pairs),
-        store.db.among(failed_checks.c.module, names),
-    )
+    is_blamed = store.db.among(pair, pairs)
+    has_failed = store.db.among(failed_checks.c.module, names)
     found = select(audit_findings.c.run_pk, audit_findings.c.finding)
-    audited = [
-        str(pk)
-        for pk, text in connection.execute(found.where(audit_findings.c.run_pk.in_(of_project)))
-        if rules.matches(
-            (culprit := AuditFinding.model_validate_json(text).culprit).module, culprit.cls
-        )
-    ]
+    rows = connection.execute(found.where(audit_findings.c.run_pk.in_(of_project)))
+    named = ((pk, AuditFinding.model_validate_json(text).culprit) for pk, text in rows)
+    audited = [str(pk) for pk, culprit in named if rules.matches(culprit.module, culprit.cls)]
     return or_(
         store.db.among(runs.c.pk.cast(Text), audited),
         comparisons.c.pk.in_(select(culprits.c.comparison_pk).where(is_blamed)),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cache
 from itertools import combinations, product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -110,55 +110,45 @@ def other_attention(case: Case) -> Iterator[Cause]:
     attention, right = found
     exact = attention(right)
 
-    def tried(pattern: str, words: str, **changes: object) -> Cause:
-        wrong = attention(right._replace(**changes), right)  # type: ignore[arg-type]
-        return case.cause(pattern, words, case.changed(exact, wrong))
+    scale = _best_scale(attention, right, case.got - case.expected + exact, case)
+    for pattern, words, changes in _mistakes(right, case, scale):
+        wrong = attention(right._replace(**changes), right)
+        yield case.cause(pattern, words, case.changed(exact, wrong))
 
+
+def _mistakes(
+    right: _Recipe, case: Case, scale: float
+) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Each one's pattern, its words, and how it changes the recipe. `scale` is the best fit."""
     if right.sinks:
-        yield tried(
-            "attention_sink", "the attention sinks are left out of the softmax", sinks=False
-        )
-    if right.softcap:
-        words = f"the softcap of {right.softcap:g} on its scores is not applied"
-        yield tried("softcap", words, softcap=0.0)
+        yield "attention_sink", "the attention sinks are left out of the softmax", {"sinks": False}
+    if cap := right.softcap:
+        yield "softcap", f"the softcap of {cap:g} on its scores is not applied", {"softcap": 0.0}
     for cap in _SOFTCAPS:
-        yield tried(
-            "softcap", f"its scores have a softcap of {cap:g}, unlike the baseline's", softcap=cap
-        )
+        words = f"its scores have a softcap of {cap:g}, unlike the baseline's"
+        yield "softcap", words, {"softcap": cap}
     if right.window:
-        yield tried(
-            "window", f"the sliding window of {right.window} tokens is not applied", window=0
-        )
-    yield tried(
-        "requests_leak", "a token also sees the requests that are packed before its own", leaks=True
-    )
+        yield "window", f"the sliding window of {right.window} tokens is not applied", {"window": 0}
+    words = "a token also sees the requests that are packed before its own"
+    yield "requests_leak", words, {"leaks": True}
     for layout in ("halves", "interleaved", "mixed"):
         words = f"RoPE is in the other layout: {layout}, where the baseline has {right.layout}"
-        yield tried(
-            "rope_layout", words.replace("mixed", "pairs interleaved but angles not"), layout=layout
-        )
-    yield tried("rope_missing", "RoPE is not applied", layout="none")
-    yield tried(
-        "gqa_order",
-        "key heads are in the other GQA order: tiled against repeated",
-        tiled=not right.tiled,
-    )
-    yield tried("causal_mask", "the causal mask differs", causal=not right.causal)
+        words = words.replace("mixed", "pairs interleaved but angles not")
+        yield "rope_layout", words, {"layout": layout}
+    yield "rope_missing", "RoPE is not applied", {"layout": "none"}
+    words = "key heads are in the other GQA order: tiled against repeated"
+    yield "gqa_order", words, {"tiled": not right.tiled}
+    yield "causal_mask", "the causal mask differs", {"causal": not right.causal}
     stated = int(right.window or case.setting("sliding_window"))
     for n in sorted({*_WINDOWS, stated - 1, stated, stated + 1} - {-1, 0, right.window}):
         than = f", where the baseline sees {right.window}" * bool(right.window)
-        yield tried("window", f"it sees only the last {n} tokens{than}", window=n)
-    yield from (tried("rope_theta", f"RoPE's theta is {t:g}", theta=t) for t in _THETAS)
-    for shift in (-1, 1):
-        yield tried(
-            "shifted_positions", f"keys' positions are shifted by {shift:+d}", key_shift=shift
-        )
-    scale = _best_scale(attention, right, case.got - case.expected + exact, case)
-    yield tried(
-        "attention_scale",
-        f"its softmax scale is {scale / right.scale:.3g} times the baseline's",
-        scale=scale,
-    )
+        yield "window", f"it sees only the last {n} tokens{than}", {"window": n}
+    for theta in _THETAS:
+        yield "rope_theta", f"RoPE's theta is {theta:g}", {"theta": theta}
+    for n in (-1, 1):
+        yield "shifted_positions", f"keys' positions are shifted by {n:+d}", {"key_shift": n}
+    words = f"its softmax scale is {scale / right.scale:.3g} times the baseline's"
+    yield "attention_scale", words, {"scale": scale}
 
 
 def _baseline_recipe(case: Case) -> tuple[_Attention, _Recipe] | None:

@@ -59,12 +59,8 @@ def other_activation(case: Case) -> Iterator[Cause]:
 
 def other_epsilon(case: Case) -> Iterator[Cause]:
     """A norm's rows are scaled by √((v + ε) / (v + ε′)), for the variance v of each one's input."""
-    width = case.expected.shape[1]
-    inputs = [s.rows for s in case.sources if s.is_input and s.rows.shape[1] == width]
-    if not inputs or any(weight.ndim > 1 for weight in case.weights.values()):
-        return
-    bias = case.weights.get("bias", torch.zeros(())).double()
-    if bias.numel() not in (1, width):
+    inputs, bias = _norm_inputs(case), _bias(case)
+    if not inputs or bias.numel() not in (1, case.expected.shape[1]):
         return
     scaled = case.expected - bias
     ratios = ((case.got - bias) * scaled).sum(1) / scaled.square().sum(1).clamp_min(1e-300)
@@ -80,16 +76,13 @@ def other_epsilon(case: Case) -> Iterator[Cause]:
 
 def other_norm(case: Case) -> Iterator[Cause]:
     """RMS against layer norm, and a whole row against each head."""
-    width = case.expected.shape[1]
-    inputs = [s.rows for s in case.sources if s.is_input and s.rows.shape[1] == width]
-    if len(inputs) != 1 or any(weight.ndim > 1 for weight in case.weights.values()):
+    width, inputs = case.expected.shape[1], _norm_inputs(case)
+    if len(inputs) != 1:
         return
     normed = {}
     for size in (width, *(size for size in case.head_sizes if size < width and not width % size)):
-        groups, where = (
-            inputs[0].unflatten(1, (-1, size)),
-            "the whole row" if size == width else "each head",
-        )
+        groups = inputs[0].unflatten(1, (-1, size))
+        where = "the whole row" if size == width else "each head"
         normed["an RMS norm", where] = F.rms_norm(groups, (size,), eps=1e-6).flatten(1)
         normed["a layer norm", where] = F.layer_norm(groups, (size,), eps=1e-6).flatten(1)
     fits = {}
@@ -120,16 +113,12 @@ def narrower_dtype(case: Case) -> Iterator[Cause]:
             "narrower_dtype", f"its result is rounded to {name}", rounded(case.expected)
         )
         for given, weight, bias in _products(case):
-            right = given @ weight.T + bias
-            for a, b in (
-                (rounded(given), weight),
-                (given, rounded(weight)),
-                (rounded(given), rounded(weight)),
-            ):
+            if not case.is_expected(right := given @ weight.T + bias):
+                continue
+            narrow, matrix = rounded(given), rounded(weight)
+            for a, b in ((narrow, weight), (given, matrix), (narrow, matrix)):
                 wrong = a @ b.T + bias
-                for guess in (
-                    (case.changed(right, wrong), rounded(wrong)) if case.is_expected(right) else ()
-                ):
+                for guess in (case.changed(right, wrong), rounded(wrong)):
                     yield case.cause("narrower_dtype", f"it computes in {name}", guess)
         # If all of its values fit a narrower dtype exactly, they were rounded to that dtype.
         fits = [
@@ -148,8 +137,19 @@ def _products(case: Case) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     weight, width = case.weights.get("weight"), case.expected.shape[1]
     if weight is None or weight.ndim != 2 or not weight.is_floating_point():
         return
-    bias = case.weights.get("bias", torch.zeros(())).double()
     for source in case.sources[:1]:
         for matrix in (weight.double(), weight.double().T):
             if matrix.shape == (width, source.rows.shape[1]):
-                yield source.rows, matrix, bias
+                yield source.rows, matrix, _bias(case)
+
+
+def _bias(case: Case) -> Tensor:
+    return case.weights.get("bias", torch.zeros(())).double()
+
+
+def _norm_inputs(case: Case) -> list[Tensor]:
+    """The inputs of the output's width. A module that has a matrix is no norm, and gets none."""
+    if any(weight.ndim > 1 for weight in case.weights.values()):
+        return []
+    width = case.expected.shape[1]
+    return [s.rows for s in case.sources if s.is_input and s.rows.shape[1] == width]

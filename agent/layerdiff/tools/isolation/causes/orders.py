@@ -25,12 +25,10 @@ def permuted_channels(case: Case) -> Iterator[Cause]:
         heads = _nearest(got.reshape(width // size, -1), expected.reshape(width // size, -1))
         order = (heads[:, None] * size + torch.arange(size)).view(-1)
         yield case.cause(*_head_order(heads.tolist()), case.expected[:, order])
-        halves = (
-            torch.arange(width).view(-1, 2, size // 2).transpose(1, 2).reshape(-1)
-            if size % 2 == 0
-            else None
-        )
-        for order in () if halves is None else (halves, halves.argsort()):
+        if size % 2:
+            continue
+        halves = torch.arange(width).view(-1, 2, size // 2).transpose(1, 2).reshape(-1)
+        for order in (halves, halves.argsort()):
             words = "each head's channels are in the other RoPE layout: interleaved against halves"
             yield case.cause("rope_layout", words, case.expected[:, order])
     if len(rows) >= _LEAST_ROWS:
@@ -51,21 +49,18 @@ def moved_rows(case: Case) -> Iterator[Cause]:
 
     def shift(row: int) -> int | None:
         """None where the row that it holds is of another sequence."""
-        earlier, later = sorted((tokens[row], tokens[int(order[row])]), key=lambda t: t["position"])
+        own, held = tokens[row], tokens[int(order[row])]
+        earlier, later = sorted((own, held), key=lambda token: token["position"])
         name = int(later["name"])
         for _ in range(later["position"] - earlier["position"]):
             name = previous.get(name, 0)
-        return (
-            int(tokens["position"][int(order[row])] - tokens["position"][row])
-            if name == earlier["name"]
-            else None
-        )
+        return int(held["position"] - own["position"]) if name == earlier["name"] else None
 
     (usual, count), *_ = Counter(map(shift, rows)).most_common(1)
     guess = case.expected[order]
     # The first row has none before it, so it may hold anything.
     ends = [row for row in rows if shift(row) != usual]
-    if usual is not None and len(ends) <= max(len(rows) // 8, 0):
+    if usual is not None and len(ends) <= len(rows) // 8:
         guess[ends] = case.got[ends]
     if usual is None:
         yield case.cause("rows_of_another_request", "rows are taken from another request", guess)

@@ -41,10 +41,8 @@ def describe_change(name: str, ours: Tensor | None, theirs: Tensor) -> tuple[str
         ):
             return "quantized_weights", f"its {name} is rounded to about {grid}"
     if float((got * expected).sum().abs()) < 0.1 * float(got.norm() * expected.norm()):
-        return (
-            "unrelated_weights",
-            f"its {name} is unrelated to the baseline's, as if it was not loaded",
-        )
+        words = f"its {name} is unrelated to the baseline's, as if it was not loaded"
+        return "unrelated_weights", words
     return "other_weights", f"its {name} differs from the baseline's by {size:.1%}"
 
 
@@ -71,11 +69,8 @@ def _guesses(got: Tensor, expected: Tensor) -> Iterator[tuple[str, str, Tensor]]
     if got.ndim == 2 and min(got.shape) >= 16:
         rows = torch.nonzero(gap.norm(dim=1) > gap.norm(dim=1).max() / 20)[:, 0]
         if 2 * len(rows) <= len(got):
-            yield (
-                "other_rows",
-                f"differs in row {listed(rows.tolist())}",
-                expected.index_copy(0, rows, got[rows]),
-            )
+            words = f"differs in row {listed(rows.tolist())}"
+            yield "other_rows", words, expected.index_copy(0, rows, got[rows])
         factors = (got * expected).sum(1, keepdim=True) / expected.square().sum(1, keepdim=True)
         yield "scaled_weights", "has a gain for each output", factors.nan_to_num() * expected
         with torch.random.fork_rng([]):
@@ -86,8 +81,5 @@ def _guesses(got: Tensor, expected: Tensor) -> Iterator[tuple[str, str, Tensor]]
             words = (
                 f"differs by a matrix of rank {rank}, as with an adapter that is missing or scaled"
             )
-            yield (
-                "adapter_weights",
-                words,
-                expected + left[:, :rank] * sizes[:rank] @ right[:, :rank].T,
-            )
+            update = left[:, :rank] * sizes[:rank] @ right[:, :rank].T
+            yield "adapter_weights", words, expected + update
