@@ -117,7 +117,8 @@ def test_an_adapter_is_part_of_its_module_and_of_its_tokens_names(models, served
     plain, adapted = passes_of(run)
     assert plain.tokens["name"].tolist() == chain_names(seed_name(), LONG)
     assert adapted.tokens["name"].tolist() == chain_names(seed_name("lora", "style"), LONG)
-    (given, before), (_, after) = (whole_tensors(item).values() for item in (plain, adapted))
+    kept = [whole_tensors(item) for item in (plain, adapted)]
+    (given, before), (_, after) = ([whole[index] for index in sorted(whole)] for whole in kept)
     np.testing.assert_allclose(after - before, given @ added.T, atol=1e-4)
 
 
