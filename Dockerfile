@@ -1,5 +1,6 @@
 # The server and its workers. The agent is installed beside the model, not here.
-FROM python:3.12-slim AS build
+# The full image has the compiler for the C libraries.
+FROM python:3.12 AS build
 COPY . /source
 RUN python -m venv /opt/layerdiff \
     && /opt/layerdiff/bin/pip install --no-cache-dir "/source[server,postgres,s3]"

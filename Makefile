@@ -53,7 +53,7 @@ lint: $(VENV)/.dev node_modules/.package-lock.json
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ONLY)
 
-$(VENV)/.demo $(VENV)/.dev: pyproject.toml constraints.txt $(wildcard agent/layerdiff/*/*/csrc/*.[ch])
+$(VENV)/.demo $(VENV)/.dev: pyproject.toml constraints.txt $(wildcard */*/*/csrc/* */*/*/*/csrc/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[$(subst .,,$(@F))]'
 	touch $@

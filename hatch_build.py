@@ -1,4 +1,4 @@
-"""Compiles the CPU kernel and llama.cpp's tap while the package is built.
+"""Compiles the CPU kernel, llama.cpp's tap and two small libraries while the package is built.
 
 If that fails, the package goes without them. `python hatch_build.py` rebuilds them in a checkout.
 """
@@ -16,9 +16,14 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-PACKAGE = Path(__file__).absolute().parent / "agent" / "layerdiff"
-KERNEL = Path("kernels/cpu/_native.abi3.so")
-TAP = Path("engines/llama_cpp/libtap.so")
+ROOT = Path(__file__).absolute().parent
+KERNEL = Path("agent/layerdiff/kernels/cpu/_native.abi3.so")
+TAP = Path("agent/layerdiff/engines/llama_cpp/libtap.so")
+# These are plain C, and each has a twin in NumPy.
+LIBRARIES = [
+    Path("core/layerdiff_core/format/librow_codec.so"),
+    Path("analysis/layerdiff_analysis/align/libdistances.so"),
+]
 # No -march and no -ffast-math: the processor is asked at run time, and NaN must stay NaN.
 FLAGS = ["-O3", "-std=gnu11", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
 FLAGS += ["-fno-math-errno", "-fno-trapping-math"]
@@ -29,28 +34,35 @@ class BuildFailed(Exception):
     pass
 
 
-def compile_libraries(package: Path) -> Iterator[Path]:
-    """Build each library at its place under `package`, and yield that place."""
+def compile_libraries(root: Path) -> Iterator[Path]:
+    """Build each library at its place under `root`, and yield that place."""
     if sys.platform == "win32" or sysconfig.get_config_var("Py_GIL_DISABLED"):
         raise BuildFailed("it needs a POSIX system and a Python with the stable ABI")
+    shared_header = ROOT / LIBRARIES[0].parent / "csrc"
+    for library in LIBRARIES:
+        # Without contraction they round as their twins do.
+        _link(
+            [*_sources(library), f"-I{shared_header}", "-ffp-contract=off", "-lm"], root / library
+        )
+        yield library
     headers = [f"-I{sysconfig.get_path(name)}" for name in ("include", "platinclude")]
     with tempfile.TemporaryDirectory() as scratch:
         sources = _sources(KERNEL)
         _run([*FLAGS, *headers, "-c", *sources], scratch)
         objects = {source.stem: Path(scratch, f"{source.stem}.o") for source in sources}
         linking = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-lm"]
-        _link([*objects.values(), *linking], package / KERNEL)
+        _link([*objects.values(), *linking], root / KERNEL)
         yield KERNEL
         if sys.platform == "linux":  # it relies on LD_PRELOAD
             shared = [path for name, path in objects.items() if name.startswith(_FREE_OF_PYTHON)]
             # -fexceptions: llama.cpp's C++ exceptions pass through the wrappers.
             options = ["-fexceptions", "-pthread", "-Wl,--no-undefined", "-lm", "-ldl"]
-            _link([*_sources(TAP), *shared, *options], package / TAP)
+            _link([*_sources(TAP), *shared, *options], root / TAP)
             yield TAP
 
 
 def _sources(library: Path) -> list[Path]:
-    return sorted((PACKAGE / library.parent / "csrc").glob("*.c"))
+    return sorted((ROOT / library.parent / "csrc").glob("*.c"))
 
 
 def _link(arguments: list[str | Path], library: Path) -> None:
@@ -85,16 +97,20 @@ class KernelBuildHook(BuildHookInterface):
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self._scratch = tempfile.TemporaryDirectory()
-        package = PACKAGE if version == "editable" else Path(self._scratch.name)
+        root = ROOT if version == "editable" else Path(self._scratch.name)
         built: list[Path] = []
         try:
-            built.extend(compile_libraries(package))
+            built.extend(compile_libraries(root))
         except (BuildFailed, OSError) as error:
-            outcome = "cannot record llama.cpp" if built else "will use torch operators on the CPU"
+            outcome = (
+                "cannot record llama.cpp"
+                if KERNEL in built
+                else "will use torch operators on the CPU"
+            )
             self.app.display_warning(f"layerdiff {outcome}: {error}")
         if built and version != "editable":
             platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-            build_data["force_include"] |= {str(package / n): f"layerdiff/{n}" for n in built}
+            build_data["force_include"] |= {str(root / n): "/".join(n.parts[1:]) for n in built}
             build_data["pure_python"] = False
             build_data["tag"] = f"cp310-abi3-{platform}"
 
@@ -104,4 +120,4 @@ class KernelBuildHook(BuildHookInterface):
 
 
 if __name__ == "__main__":
-    print(*compile_libraries(PACKAGE), sep="\n")
+    print(*compile_libraries(ROOT), sep="\n")

@@ -1,9 +1,12 @@
 """A candidate run compared with a baseline: tiles as its frames arrive, and the report."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from itertools import chain, pairwise
 
 import numpy as np
 
+from layerdiff_analysis import threads
 from layerdiff_analysis.align.alignment import Alignment
 from layerdiff_analysis.align.blocks import Flags
 from layerdiff_analysis.align.copies import Copies
@@ -11,12 +14,13 @@ from layerdiff_analysis.align.graph import MatchedTensor
 from layerdiff_analysis.align.occurrences import TokenOccurrence
 from layerdiff_analysis.align.pairing import TokenPair
 from layerdiff_analysis.blame.attribute.suspects import Suspect
-from layerdiff_analysis.blame.evidence import EvidenceSample, describe_tokens
+from layerdiff_analysis.blame.evidence import describe_tokens
 from layerdiff_analysis.blame.noise import FALSE_ALARM_RATE, NOISE, NoiseModel
 from layerdiff_analysis.blame.observe.observer import Observer
 from layerdiff_analysis.blame.predict.expected import Expected
 from layerdiff_analysis.blame.predict.predictor import Predictor
 from layerdiff_analysis.blame.row_log import RowLog
+from layerdiff_analysis.blame.sample import EvidenceSample
 from layerdiff_analysis.blame.variations import Variations
 from layerdiff_analysis.explain.compared import Compared
 from layerdiff_analysis.explain.reporting import Terms, write_report
@@ -43,13 +47,33 @@ class _Pipeline:
         self.totals = Totals()
         self._observer, self._predictor = Observer(), Predictor(model)
         self._evidence = EvidenceSample()
-        self._rows, self._variations, self._tokens = RowLog(), Variations(), TokenLog()
+        self._rows, self._variations, self._tokens = RowLog(alignment), Variations(), TokenLog()
 
-    def compare(self, token_pairs: list[TokenPair]) -> Tile | None:
-        ours, theirs = self.alignment.gather(token_pairs)
+    def advance(self) -> Iterator[tuple[Tile | None, float]]:
+        """Compare what is new. Each chunk gives its tile, and the share that is done."""
+        pairs, chunks = self.alignment.advance()
+        if not len(self._rows.pairs):  # the baseline's tokens may just have been renamed
+            self._rows = RowLog(self.alignment)
+        listed = chain(map(pairs.listed, chunks), [[]])
+        # Another thread adds up each chunk while this one measures the next.
+        before: tuple[Future[Tile | None], float] | None = None
+        for chunk, (token_pairs, following) in zip(chunks, pairwise(listed), strict=True):
+            add_up = self._measure(token_pairs, following)
+            done = before and (before[0].result(), before[1])
+            before = threads.start(add_up), chunk.stop / len(pairs)
+            if done:
+                yield done
+        if before:
+            yield before[0].result(), before[1]
+
+    def _measure(
+        self, token_pairs: list[TokenPair], following: list[TokenPair]
+    ) -> Callable[[], Tile | None]:
+        """Do what needs the rows, and return the rest of the chunk's work."""
+        ours, theirs = self.alignment.gather(token_pairs, following)
         nodes = self.alignment.nodes
         if not nodes:
-            return None
+            return lambda: None
         tokens = np.array([token_pair.candidate[0].token for token_pair in token_pairs], TOKEN)
         described = describe_tokens(token_pairs, tokens, self.totals.tokens)
 
@@ -60,21 +84,24 @@ class _Pipeline:
         self._observer.is_grafted = bool(self.alignment.grafted)
         self._observer.drop_shifted_positions(measured, tokens, ours, theirs)
         evidence = self._observer.observe(self._site_count, described, measured, ours, theirs)
-        self._predictor.predict(evidence, nodes, measured.producers)
-        self._observer.note_offsets(evidence, measured, ours, theirs)
-        self._rows.add(token_pairs, evidence)
-        self._tokens.add(tokens, measured, evidence)
-        self._evidence.add(evidence)
-        if isinstance(self.alignment, Copies):
-            self._variations.add(token_pairs, measured)
-
-        self.totals.add(measured, divergences)
+        self._predictor.predict(evidence, measured.row_sets, measured.producers)
+        gains = evidence.gains()
+        self._observer.note_offsets(evidence, gains, measured, ours, theirs)
         self.totals.add_tokens(measured, described)
-        output = output_of(divergences)
-        tile = make_tile(
-            token_pairs, tokens, measured, evidence, divergences[output] if output else None
-        )
-        return tile if tile.modules else None
+
+        def add_up() -> Tile | None:
+            self._rows.add(token_pairs, evidence, gains)
+            self._tokens.add(tokens, measured, evidence)
+            self._evidence.add(evidence, gains)
+            if isinstance(self.alignment, Copies):
+                self._variations.add(token_pairs, measured)
+            self.totals.add(measured, divergences)
+            output = output_of(divergences)
+            divergence = divergences[output] if output else None
+            tile = make_tile(token_pairs, tokens, measured, evidence, divergence)
+            return tile if tile.modules else None
+
+        return add_up
 
     def result(self) -> Compared:
         evidence = self._evidence.merged(self._site_count)
@@ -121,16 +148,13 @@ class Comparison:
 
     def advance(self, progress: Callable[[float], None] | None = None) -> Iterator[Tile]:
         """Compare the candidate's frames that have not been seen yet."""
-        pipeline = self._started()
-        chunks = list(pipeline.alignment.advance())
-        for number, token_pairs in enumerate(chunks):
-            if tile := pipeline.compare(token_pairs):
+        for tile, done in self._started().advance():
+            if tile:
                 yield tile
             if progress:
-                progress((number + 1) / len(chunks))
+                progress(done)
         self._candidate.catch_up()
-        self._baseline.release()
-        self._candidate.release()
+        self.alignment.release()
 
     def is_current(self) -> bool:
         """Whether `advance` can go on from here. If not, make a new comparison."""
@@ -159,8 +183,7 @@ class Comparison:
         self._suspects = blame.suspects_found
         self.faults = {suspect.call.label: suspect.fault.node for suspect in blame.suspects_found}
         report = with_unused_options(report, self._started().alignment, self._options)
-        self._baseline.release()
-        self._candidate.release()
+        self.alignment.release()
         return report
 
     @property
@@ -169,7 +192,9 @@ class Comparison:
 
     def compared_rows(self) -> list[TokenOccurrence]:
         """Each copy of a token in the candidate that was compared."""
-        return [pair.candidate[0] for pair in self._started().result().rows.pairs]
+        return self.alignment.candidate_occurrences.listed(
+            self._started().result().rows.pairs.firsts
+        )
 
     def judged_rows(self, module: str) -> tuple[list[TokenOccurrence], Flags]:
         """The rows on which a culprit of the last report is right or wrong, and which are wrong."""
@@ -178,7 +203,9 @@ class Comparison:
         if suspect is None:
             return [], np.zeros(0, bool)
         numbers, is_wrong = compared.rows.sorted_out(suspect.fault, compared.evidence)
-        return [compared.rows.pairs[number].candidate[0] for number in numbers.tolist()], is_wrong
+        return self.alignment.candidate_occurrences.listed(
+            compared.rows.pairs.firsts[numbers]
+        ), is_wrong
 
     def expected(self) -> Expected:
         """Each row's error beside its prediction, for calibrating the model of noise."""
@@ -195,10 +222,10 @@ class Comparison:
                 noise = _Pipeline(
                     Alignment(self._baseline, self._noise_run, module_map), self._model
                 )
-                for token_pairs in noise.alignment.advance():
-                    noise.compare(token_pairs)
+                for _ in noise.advance():
+                    pass
                 self._noise = noise.result()
-                self._noise_run.release()
+                noise.alignment.release()
             self._pipeline = _Pipeline(
                 Alignment(self._baseline, self._candidate, module_map), self._model
             )

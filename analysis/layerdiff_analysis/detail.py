@@ -13,8 +13,7 @@ from layerdiff_analysis.align.pairing import TokenPair
 from layerdiff_analysis.explain.tiling import column_table
 from layerdiff_analysis.read.run_index import RunIndex
 from layerdiff_analysis.read.sites import entries_and_exits
-from layerdiff_analysis.read.source import RunSource
-from layerdiff_core.format.codec import decode_frame
+from layerdiff_analysis.read.source import RunSource, read_index
 from layerdiff_core.format.frame import FrameKey
 from layerdiff_core.records import TOKEN, ContextValue, Layout
 from layerdiff_core.rows import Rows
@@ -41,7 +40,7 @@ class Neighbour:
 def neighbours(source: RunSource, module: str) -> tuple[list[Neighbour], list[Neighbour]]:
     """The modules that made its inputs, and those that take its output."""
     for key in sorted(FrameKey(*key) for key in source.frame_keys())[:_FRAMES_SEARCHED]:
-        for item in decode_frame(source.read_frame(key)).passes:
+        for item in read_index(source, key).frame.passes:
             if any(call.module == module for call in item.layout.calls):
                 return _neighbours(item.layout, module)
     return [], []
@@ -81,7 +80,8 @@ def whole_pair(
         return None
     alignment = Alignment(reference, run, module_map)
     found: list[tuple[TokenPair, NDArray[Any], NDArray[Any]]] = []
-    for token_pairs in alignment.advance():
+    new_pairs, chunks = alignment.advance()
+    for token_pairs in map(new_pairs.listed, chunks):
         ours, theirs = alignment.gather(token_pairs)
         node = next(
             (n for n in alignment.nodes if n.site.main and n.site.call.label == module), None

@@ -1,8 +1,10 @@
 """What the server's verbs share."""
 
 import argparse
+import ctypes
 import gc
 import logging
+import platform
 import signal
 import threading
 from functools import partial
@@ -14,6 +16,8 @@ from layerdiff_core.models.api import Retention
 
 DEFAULT_PORT = 8470
 _LARGEST_SIZE = 1 << 52  # within what the API takes
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def add_retention(parser: argparse.ArgumentParser) -> None:
@@ -58,3 +62,8 @@ def prepare_to_compare() -> None:
     """Import the analysis now, and freeze the heap so that each collection skips those modules."""
     import_module("layerdiff_analysis.comparison")
     gc.freeze()
+    if platform.libc_ver()[0] == "glibc":
+        # By default glibc keeps freed blocks of up to 32 MB, such as frames, for each thread.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 8 << 20)

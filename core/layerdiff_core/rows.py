@@ -34,6 +34,9 @@ ROW = np.dtype(
     ]
 )
 
+# A row without its hash and its sums, for readers that compare nothing. It is a fifth of the size.
+STATISTICS = np.dtype(ROW.descr[3:])
+
 # The largest entries of a row of logits, in falling order. Unused places have id -1 and value -inf.
 TOP = np.dtype([("ids", "<i4", (TOP_K,)), ("values", "<f4", (TOP_K,)), ("logsumexp", "<f4")])
 

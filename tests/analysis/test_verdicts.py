@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from layerdiff_analysis.align import alignment
-from layerdiff_analysis.blame import evidence
+from layerdiff_analysis.blame import sample
 from layerdiff_analysis.comparison import Comparison
 from layerdiff_analysis.detail import Neighbour, neighbours, whole_pair
 from layerdiff_core.events import Goodbye, Loss
@@ -70,8 +70,8 @@ def test_a_growing_run_gives_the_same_report_as_a_finished_one():
 
 
 def test_one_bad_token_survives_the_sampling_of_a_long_run(monkeypatch):
-    monkeypatch.setattr(evidence, "FAIR_TOKENS", 32)
-    monkeypatch.setattr(evidence, "SUSPICIOUS_TOKENS", 8)
+    monkeypatch.setattr(sample, "FAIR_TOKENS", 32)
+    monkeypatch.setattr(sample, "SUSPICIOUS_TOKENS", 8)
     monkeypatch.setattr(alignment, "CHUNK_CELLS", 500)
     shape = {"tokens": 400, "per_frame": 1, "modules": 3}
     frames = list(synthetic_frames("long", noise=1e-7, **shape))

@@ -123,7 +123,7 @@ def test_a_frame_of_a_newer_format_waits_in_the_spool(layerdiff):
     spool_run("base")
     last = spool_run("new")[-1]
     sound = last.read_bytes()
-    last.write_bytes(sound[:4] + b"\x02" + sound[5:])
+    last.write_bytes(sound[:4] + bytes([sound[4] + 1]) + sound[5:])
     assert "still in the spool" in layerdiff("compare", "base", "new").err
     last.write_bytes(sound)  # as if this version had been upgraded to read it
     report = json.loads(layerdiff("compare", "base", "new", "--json").out)

@@ -32,6 +32,8 @@ def test_the_wheel_has_a_kernel_that_loads_without_torch(tmp_path, extension):
     with zipfile.ZipFile(wheel) as archive:
         library = Path(archive.extract(LIBRARY, tmp_path))
         has_tap = "layerdiff/engines/llama_cpp/libtap.so" in archive.namelist()
+        assert "layerdiff_core/format/librow_codec.so" in archive.namelist()
+        assert "layerdiff_analysis/align/libdistances.so" in archive.namelist()
     assert has_tap == (sys.platform == "linux")
     script = "import _native; assert 'baseline' in _native.instruction_sets()"
     subprocess.run([sys.executable, "-S", "-c", script], cwd=library.parent, check=True)

@@ -35,9 +35,9 @@ def reads(monkeypatch):
     """The (run, sequence number) of each frame that is read from the store."""
     seen, read_frame = [], StoredRun.read_frame
 
-    def recording(self, key):
+    def recording(self, key, first=None):
         seen.append((self.run.name, key.seq))
-        return read_frame(self, key)
+        return read_frame(self, key, first)
 
     monkeypatch.setattr(StoredRun, "read_frame", recording)
     return seen

@@ -9,7 +9,7 @@ from layerdiff_core.errors import FrameError
 from layerdiff_core.format.codec import encode_frame
 from layerdiff_core.format.whole import whole_tensors
 from layerdiff_server.store.runs.ingest import checked_frame
-from tests.server.frame_surgery import rewritten, sealed, sections
+from tests.server.frame_surgery import encode_version_1, rewritten, sections
 from tests.server.harness import rich_frame
 from tests.support.servers import send_frames
 
@@ -39,8 +39,9 @@ def mutated(data, rng):
     kind = rng.randrange(8)
     if kind >= 4:
         return rewritten(data, change_json)
-    head, body = sections(data)
-    target = bytearray(data if kind == 0 else body)
+    parts = sections(data)
+    name = rng.choice(["rest", "rest", "body", "body", "table"]) if parts.table else "rest"
+    target = bytearray(data if kind == 0 else getattr(parts, name))
     at = rng.randrange(len(target))
     if kind == 1:
         target[at : at + rng.randrange(64)] = rng.randbytes(rng.randrange(64))
@@ -49,11 +50,12 @@ def mutated(data, rng):
             [b"\xff\xff\xff\xff", b"\xff\xff\xff\x7f", b"\0\0\x80\x7f", rng.randbytes(4)]
         )
         target[at : at + 4] = word[: len(target) - at]
-    return bytes(target) if kind == 0 else sealed(head, bytes(target))
+    return bytes(target) if kind == 0 else parts._replace(**{name: bytes(target)}).sealed()
 
 
-def test_the_parser_accepts_a_frame_or_raises_its_own_error():
-    data, outcomes = encode_frame(rich_frame()), Counter()
+@pytest.mark.parametrize("encode", [encode_frame, encode_version_1])
+def test_the_parser_accepts_a_frame_or_raises_its_own_error(encode):
+    data, outcomes = encode(rich_frame()), Counter()
     for seed in range(2500):
         try:
             frame = checked_frame(mutated(data, random.Random(seed)))
@@ -68,8 +70,9 @@ def test_the_parser_accepts_a_frame_or_raises_its_own_error():
     assert min(outcomes["accepted"], outcomes["refused"]) > 500
 
 
-def test_a_frame_cut_anywhere_is_refused():
-    data = encode_frame(rich_frame())
+@pytest.mark.parametrize("encode", [encode_frame, encode_version_1])
+def test_a_frame_cut_anywhere_is_refused(encode):
+    data = encode(rich_frame())
     for size in range(len(data)):
         with pytest.raises(FrameError):
             checked_frame(data[:size])

@@ -8,7 +8,7 @@ import pytest
 from layerdiff_core.format import layout_codec, limits
 from layerdiff_core.format.codec import decode_frame, encode_frame
 from layerdiff_server.api.web import guards
-from tests.server.frame_surgery import rewritten, sealed
+from tests.server.frame_surgery import Sections, rewritten
 from tests.server.harness import rich_frame
 from tests.support.servers import wait_for
 
@@ -42,7 +42,7 @@ def test_a_frame_beyond_a_limit_is_refused_and_not_stored(sqlite_api):
     for name, (status, change) in BEYOND_LIMITS.items():
         response = sqlite_api.post("/api/v1/frames", content=rewritten(data, change))
         assert response.status_code == status, name
-    bomb = sealed(zlib.compress(bytes(limits.HEADER_BYTES + 1), 1), b"")
+    bomb = Sections(zlib.compress(bytes(limits.HEADER_BYTES + 1), 1)).sealed()
     assert "expands beyond" in sqlite_api.post("/api/v1/frames", content=bomb).json()["detail"]
     assert sqlite_api.names() == []
     assert sqlite_api.post("/api/v1/frames", content=rewritten(data, lambda *_: None)).is_success

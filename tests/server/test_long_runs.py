@@ -173,9 +173,9 @@ def test_a_long_run_is_judged_a_stretch_at_a_time(api, monkeypatch):
         with api.store.db.read() as connection:
             return connection.scalar(select(func.count()).where(schema.tiles.c.part == "head"))
 
-    def reading(self, key):
+    def reading(self, key, first=None):
         read.add(key.seq)
-        return read_frame(self, key)
+        return read_frame(self, key, first)
 
     read, read_frame = set(), StoredRun.read_frame
     monkeypatch.setattr(stretches, "STRETCH_TOKENS", 3 * 17)

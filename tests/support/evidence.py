@@ -72,7 +72,7 @@ class Graph:
         for at, values in enumerate(self._values):
             for name, value in values.items():
                 getattr(evidence, name)[at] = value
-        Predictor(model).predict(evidence, self.nodes, self.nodes)
+        Predictor(model).predict(evidence, {n: at for at, n in enumerate(self.nodes)}, self.nodes)
         return Expected(self.nodes, evidence, model)
 
     def score(self, node, after_fault=False, model=NOISE):

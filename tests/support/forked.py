@@ -28,7 +28,7 @@ class SpooledRun:
     def frame_keys(self):
         return list(self.paths)
 
-    def read_frame(self, key):
+    def read_frame(self, key, first=None):
         return self.paths[key].read_bytes()
 
 

@@ -93,5 +93,5 @@ class MemoryRun:
     def frame_keys(self):
         return list(self.frames)
 
-    def read_frame(self, key):
+    def read_frame(self, key, first=None):
         return self.frames[key]

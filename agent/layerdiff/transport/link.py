@@ -33,7 +33,7 @@ class Link:
         self._control_path = f"/runs/{run.id}/control?{urlencode({'project': run.project})}"
         self._token = settings.token()
 
-    def send(self, data: bytes, timeout: float) -> Answer:
+    def send(self, data: bytes | memoryview, timeout: float) -> Answer:
         try:
             return self._interpret(self._request("POST", "/frames", data, timeout))
         except ConfigurationError as error:
@@ -51,7 +51,7 @@ class Link:
             return b""
         return reply.body if reply.status == 200 else b""
 
-    def _request(self, method: str, path: str, data: bytes, timeout: float) -> Reply:
+    def _request(self, method: str, path: str, data: bytes | memoryview, timeout: float) -> Reply:
         headers = connection.request_headers(self._token)
         if data:
             headers["Content-Type"] = MEDIA_TYPE

@@ -17,7 +17,7 @@ from layerdiff_core.config.settings import ENVIRONMENT, Settings
 from layerdiff_core.errors import LayerdiffError
 from layerdiff_core.events import Event, Loss
 from layerdiff_core.format import limits, spool
-from layerdiff_core.format.codec import encode_frame
+from layerdiff_core.format.codec import frame_buffer
 from layerdiff_core.format.frame import Frame, RunInfo, StreamInfo
 from layerdiff_core.format.privacy import Privacy
 from layerdiff_core.models.api import Control
@@ -138,16 +138,16 @@ class Outbox:
             reason = f"{what} could not be written as a frame: too large, or not valid text"
             self._lose(Loss(reason=reason, passes=len(parcel.passes)))
 
-    def _encode(self, parcel: Parcel) -> bytes | None:
+    def _encode(self, parcel: Parcel) -> memoryview | None:
         if not within_limits(parcel):
             return None
         try:
-            data = encode_frame(Frame(self.run, self.stream, self._seq, *parcel))
+            data = frame_buffer(Frame(self.run, self.stream, self._seq, *parcel))
         except (ValueError, TypeError, OverflowError, LayerdiffError):
             return None
         return data if len(data) <= limits.FRAME_BYTES else None
 
-    def _keep(self, data: bytes, parcel: Parcel, *, notice: bool = False) -> None:
+    def _keep(self, data: memoryview, parcel: Parcel, *, notice: bool = False) -> None:
         path = spool.frame_path(self._store, self.run.id, self.stream.id, self._seq)
         frame = Outgoing(len(data), len(parcel.passes), lasting_events(parcel.events), path, data)
         problem = ""

@@ -30,7 +30,7 @@ class Outgoing:
     passes: int
     lasting: list[Event]
     path: Path | None  # None if the spool could not take it
-    data: bytes | None
+    data: memoryview | None
     server_errors: int = 0
 
 

@@ -25,7 +25,7 @@ class SpoolWriter:
         self._written = 0  # since the last count
         self._next_count = 0.0
 
-    def write(self, path: Path, data: bytes, *, notice: bool) -> None:
+    def write(self, path: Path, data: memoryview, *, notice: bool) -> None:
         """Raises `OSError` if the frame is not on disk."""
         needed = len(data) + (0 if notice else min(_NOTICE_ROOM, self._limit // 8))
         tight = self._written + needed > min(self._room, self._limit // 16)

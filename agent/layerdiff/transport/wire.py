@@ -48,7 +48,12 @@ class Wire:
                 self._proxy_headers = {"Proxy-Authorization": f"Basic {encoded}"}
 
     def request(
-        self, method: str, path: str, headers: dict[str, str], body: bytes, timeout: float
+        self,
+        method: str,
+        path: str,
+        headers: dict[str, str],
+        body: bytes | memoryview,
+        timeout: float,
     ) -> Reply:
         """Raises `OSError` or `HTTPException` if no whole answer comes."""
         target = self._address.prefix + path

@@ -1,13 +1,18 @@
 """The distance between the two runs' versions of a block: a range of a row's channels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import lru_cache, partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from layerdiff_analysis import threads
 from layerdiff_analysis.align.gather import ABSENT, Gathered, take_rows
-from layerdiff_core.format.sketch import moved, squared_norm
+from layerdiff_core.compiled import c_function
+from layerdiff_core.format.sketch import geometry, moved, squared_norm
 from layerdiff_core.rows import BANDS, BUCKETS, Rows
 
 Floats = NDArray[np.float64]
@@ -15,6 +20,10 @@ Flags = NDArray[np.bool_]
 
 # Pairs measured at once: few enough that their rows stay in the processor's cache.
 _BATCH = 8192
+_BATCH_IN_C = 32_768
+
+_LIBRARY = Path(__file__).with_name("libdistances.so")
+measure_in_c, add_in_c = c_function(_LIBRARY, "measure_rows"), c_function(_LIBRARY, "add_buckets")
 
 
 class Term(NamedTuple):
@@ -58,15 +67,12 @@ class Distances:
     candidate_min: Floats
     candidate_max: Floats
 
-    @classmethod
-    def empty(cls, count: int, token_pairs: int) -> "Distances":
-        kinds = (bool if field.type is Flags else np.float64 for field in fields(cls))
-        return cls(*(np.zeros((count, token_pairs), kind) for kind in kinds))
-
 
 def measure_blocks(blocks: list[Block], candidate: Gathered, baseline: Gathered) -> Distances:
-    token_pairs = candidate.index.shape[2]
-    result = Distances.empty(len(blocks), token_pairs)
+    token_pairs, kinds = candidate.index.shape[2], [field.type for field in fields(Distances)]
+    flags = np.zeros((kinds.count(Flags), len(blocks), token_pairs), bool)
+    floats = np.zeros((kinds.count(Floats), len(blocks), token_pairs))
+    result = Distances(*flags, *floats)
     plain: dict[tuple[object, ...], list[int]] = {}
     for number, block in enumerate(blocks):
         if block.is_plain:
@@ -75,10 +81,24 @@ def measure_blocks(blocks: list[Block], candidate: Gathered, baseline: Gathered)
             )
         else:
             _measure_joined(result, number, block, candidate, baseline)
-    step = max(1, _BATCH // token_pairs)
-    for numbers in plain.values():
-        for start in range(0, len(numbers), step):
-            _measure_plain(result, numbers[start : start + step], blocks, candidate, baseline)
+
+    def measure(at: list[int]) -> None:
+        block = blocks[at[0]]
+        ours = np.stack([places_of(candidate, blocks[number].candidate[0]) for number in at])
+        theirs = np.stack([places_of(baseline, blocks[number].baseline[0]) for number in at])
+        has_sketches = not (block.statistics_only or block.reordered)
+        if has_sketches and measure_in_c:
+            rows = candidate.pool, ours, baseline.pool, theirs, np.array(at, np.int64)
+            width = _geometry_for_c(block.width), block.width
+            measure_in_c(*rows, len(at), token_pairs, *width, flags, floats, flags[0].size)
+        else:
+            _measure_plain(result, at, block, candidate.pool, ours, baseline.pool, theirs)
+        if has_sketches and candidate.whole and baseline.whole:
+            _use_whole_rows(result, at, ours, theirs, candidate, baseline)
+
+    step = max(1, (_BATCH_IN_C if measure_in_c else _BATCH) // token_pairs)
+    batches = [at[n : n + step] for at in plain.values() for n in range(0, len(at), step)]
+    threads.run_all(partial(measure, at) for at in batches)
     return result
 
 
@@ -89,20 +109,43 @@ def places_of(side: Gathered, term: Term) -> NDArray[np.int32]:
     return places
 
 
-def joined_buckets(side: Gathered, terms: tuple[Term, ...]) -> Floats:
-    buckets = side.pool["buckets"]
-    first, *others = (moved(buckets[places_of(side, term)], term.offset) for term in terms)
-    total: Floats = sum(others, first.astype(np.float64))
+def joined_buckets(side: Gathered, terms: Sequence[Term]) -> Floats:
+    return np.asarray(summed_buckets(side, [terms], [1.0] * len(terms))[0])
+
+
+def summed_buckets(
+    side: Gathered, sums: Sequence[Sequence[Term]], factors: Sequence[float]
+) -> Floats:
+    """[sums, token pairs, BUCKETS], of these multiples of terms. All sums have the same offsets."""
+    places = np.array([[places_of(side, term) for term in nth] for nth in zip(*sums, strict=True)])
+    total = np.zeros((*places.shape[1:], BUCKETS))
+    if add_in_c:
+        firsts = np.array([term.offset % BUCKETS for term in sums[0]], np.int64)
+        add_in_c(
+            side.pool, places, firsts, np.array(factors, float), len(places), places[0].size, total
+        )
+        return total
+    for term, factor, own in zip(sums[0], factors, places, strict=True):
+        total += factor * moved(side.pool["buckets"][own], term.offset).astype(np.float64)
     return total
 
 
+@lru_cache(maxsize=1024)
+def _geometry_for_c(width: int) -> NDArray[np.float32]:
+    shares, sizes, scale = geometry(max(width, BUCKETS + 1), BANDS)
+    return np.hstack([*np.pad(shares, ((0, 0), (0, 1))), sizes**-0.5, scale]).astype(np.float32)
+
+
 def _measure_plain(
-    result: Distances, at: list[int], blocks: list[Block], candidate: Gathered, baseline: Gathered
+    result: Distances,
+    at: list[int],
+    block: Block,
+    candidate: Rows,
+    ours: NDArray[np.int32],
+    baseline: Rows,
+    theirs: NDArray[np.int32],
 ) -> None:
-    block = blocks[at[0]]
-    ours = np.stack([places_of(candidate, blocks[number].candidate[0]) for number in at])
-    theirs = np.stack([places_of(baseline, blocks[number].baseline[0]) for number in at])
-    c, r = take_rows(candidate.pool, ours), take_rows(baseline.pool, theirs)
+    c, r = take_rows(candidate, ours), take_rows(baseline, theirs)
     with np.errstate(all="ignore"):
         if block.statistics_only or block.reordered:
             error = (c["buckets"] - r["buckets"]).sum(axis=-1, dtype=np.float64) ** 2 / block.width
@@ -113,11 +156,9 @@ def _measure_plain(
         result.identical[at] = result.compared[at] & (c["hash"] == r["hash"])
         result.exact[at] = result.identical[at] | (block.width <= BUCKETS)
         result.error[at] *= ~result.identical[at]
-        result.max_abs[at] *= ~result.identical[at]
         if block.width <= BUCKETS:
             result.max_abs[at] = np.abs(c["buckets"].astype(np.float64) - r["buckets"]).max(axis=-1)
-        if candidate.whole and baseline.whole:
-            _use_whole_rows(result, at, ours, theirs, candidate, baseline)
+        result.max_abs[at] *= ~result.identical[at]
 
 
 def _fill(

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from layerdiff_analysis.align.alignment import Alignment
 from layerdiff_analysis.align.occurrences import TokenOccurrence
-from layerdiff_analysis.align.pairing import TokenPair
+from layerdiff_analysis.align.pairing import TokenPair, TokenPairs
 from layerdiff_analysis.read.run_index import PassRef, RunIndex
 from layerdiff_analysis.read.schedules import complexity
 from layerdiff_analysis.read.sites import entries_and_exits
@@ -30,26 +30,33 @@ class Copies(Alignment):
         super().__init__(run, run, {})
         self.candidate_occurrences, self.inferred = self.baseline_occurrences, {}
         self._is_paired = False
-        # By the id of a prefix's standard: the copy whose result is nearest to all the others.
-        self.central: dict[int, Copy] = {}
+        # By the number of a prefix's standard: the copy whose result is nearest to all the others.
+        self.central: dict[int, int] = {}
 
-    def _new_pairs(self) -> list[TokenPair]:
+    def _new_pairs(self) -> TokenPairs:
+        every, result = (
+            self.baseline_occurrences,
+            TokenPairs(self.baseline_occurrences, self.baseline_occurrences),
+        )
         if self._is_paired:
-            return []
+            return result
         self._is_paired, are_replicas = True, _ranks_are_replicas(self.candidate)
         pairs, complexities = [], cache(partial(complexity, self.candidate))
-        for occurrences in self.baseline_occurrences.by_prefix.values():
+        repeated = np.flatnonzero(every.counts > 1)
+        for place in repeated[np.argsort(every.firsts[repeated])].tolist():
+            occurrences = every.listed(every.numbers_at(place))
             first = occurrences[0]
             is_nameless = first.token["flags"] & int(TokenFlag.ANONYMOUS)
-            if len(occurrences) < 2 or (is_nameless and not len(first.ref.conditions)):
+            if is_nameless and not len(first.ref.conditions):
                 continue
             for copies in _grouped(occurrences, are_replicas):
                 standard = self._standard(copies, complexities)
-                self.central[id(standard)] = self._backed(copies)
+                self.central[standard[0].number] = self._backed(copies)[0].number
                 pairs += [TokenPair(copy, standard) for copy in copies if copy is not standard]
         self._results.clear()
         places = {ref: place for place, ref in enumerate(self.candidate.passes)}
-        return sorted(pairs, key=lambda pair: places[pair.candidate[0].ref])
+        result.extend(sorted(pairs, key=lambda pair: places[pair.candidate[0].ref]))
+        return result
 
     def _standard(
         self, copies: list[Copy], complexities: Callable[[PassRef], NDArray[np.int64]]

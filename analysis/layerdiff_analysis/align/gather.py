@@ -1,6 +1,6 @@
 """One run's rows for a chunk of token pairs, copied out of their frames."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,19 @@ class Gathered:
     offsets: dict[tuple[int, int], int] = field(default_factory=dict)  # by rank slot and segment id
 
 
-def gather(run: RunIndex, token_pairs: list[list[TokenOccurrence]]) -> Gathered:
+class Pool:
+    """Memory that each chunk uses again, since the system must clear any that is new."""
+
+    def __init__(self) -> None:
+        self._rows = np.zeros(1, ROW)
+
+    def rows(self, count: int) -> Rows:
+        if count > len(self._rows):
+            self._rows = np.zeros(count, ROW)
+        return self._rows[:count]
+
+
+def gather(run: RunIndex, token_pairs: list[list[TokenOccurrence]], pool: Pool) -> Gathered:
     rank_slots = max(map(len, token_pairs))
     ranks = np.full((rank_slots, len(token_pairs)), -1, np.int32)
     wanted: dict[tuple[PassRef, int], list[tuple[int, int]]] = {}
@@ -38,29 +50,36 @@ def gather(run: RunIndex, token_pairs: list[list[TokenOccurrence]]) -> Gathered:
 
     size = 1 + sum(len(ref.structure.tensors) * len(pairs) for (ref, _), pairs in wanted.items())
     index = np.zeros((rank_slots, run.table.segment_count, len(token_pairs)), np.int32)
-    result = Gathered(np.zeros(size, ROW), index, ranks, {}, {}, [set() for _ in range(rank_slots)])
-    words = as_words(result.pool)
+    result = Gathered(pool.rows(size), index, ranks, {}, {}, [set() for _ in range(rank_slots)])
     filled = 1
     for ref, rank_slot in sorted(wanted, key=lambda key: key[0].frame):
-        item, structure = run.load(ref), ref.structure
+        opened, structure = run.open(ref.frame), ref.structure
+        item = opened.frame.passes[ref.index]
         at, slots = np.array(wanted[ref, rank_slot]).T
-        rows = item.axes[:, slots][structure.axes]
-        starts = item.layout.row_starts[structure.tensors]
+        rows = item.axes[:, slots].take(structure.axes, axis=0)
+        starts = item.layout.row_starts[structure.tensors] + opened.first_row(ref.index)
         if structure.segments.any():
             counts = np.array([item.layout.tensors[t].rows for t in structure.tensors.tolist()])
             starts = starts + structure.segments * counts
         present = rows >= 0
-        taken = (starts[:, None] + rows)[present]
-        as_words(item.rows).take(
-            taken, axis=0, out=words[filled : filled + len(taken)], mode="clip"
+        taken, first = starts[:, None] + rows, filled
+        if present.all():
+            places = np.arange(first, first + rows.size, dtype=np.int32).reshape(rows.shape)
+        else:
+            places, taken = np.zeros(rows.shape, np.int32), taken[present]
+            places[present] = np.arange(first, first + taken.size)
+        filled += taken.size
+        opened.rows.take(taken.reshape(-1), result.pool[first:filled])
+        is_run = (np.diff(at) == 1).all()  # then NumPy copies whole lines
+        cells = (
+            (structure.segment_ids, slice(at[0], at[-1] + 1))
+            if is_run
+            else np.ix_(structure.segment_ids, at)
         )
-        places = np.zeros(rows.shape, np.int32)
-        places[present] = np.arange(filled, filled + len(taken))
-        filled += len(taken)
-        index[rank_slot, structure.segment_ids[:, None], at] = places[structure.entries]
+        index[rank_slot][cells] = places[structure.entries]
         _take_tops(result, item, ref, at, slots)
-        if item.whole:
-            _take_whole(result, item, ref, rows, places)
+        if whole := opened.whole(ref.index):
+            _take_whole(result, replace(item, whole=whole), ref, rows, places)
     for rank_slot, structure in {(rank_slot, ref.structure) for ref, rank_slot in wanted}:
         result.leaves[rank_slot] |= structure.leaves
         result.offsets |= {(rank_slot, at): offset for at, offset in structure.offsets.items()}

@@ -1,12 +1,12 @@
 """Each time that a token went through a model, looked up by the hash of its prefix."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from layerdiff_analysis.grouping import ordinals, run_starts
 from layerdiff_analysis.read.run_index import PassRef, RunIndex
 from layerdiff_core.records import TokenFlag
 from layerdiff_core.rows import Rows
@@ -15,10 +15,16 @@ from layerdiff_core.rows import Rows
 CONDITION_TOLERANCE = 0.25
 _SURELY_SAME = 0.05
 _SPREAD = 0x9E3779B97F4A7C15
+_ENTRY = np.dtype(
+    [("prefix", "u8"), ("ordinal", "i4"), ("ref", "i4"), ("slot", "i4"), ("tensors_seen", "i4")]
+)
 
 
 @dataclass(eq=False, slots=True)
 class TokenOccurrence:
+    """Made anew at each look-up. Only `number` tells whether two are the same."""
+
+    number: int  # in its `Occurrences`
     prefix_hash: int  # with the condition mixed in
     ordinal: int  # among its rank's occurrences of that prefix
     parts: list[tuple[PassRef, int]]  # (pass, token's index); several if the step was cut up
@@ -65,25 +71,90 @@ def _centred(sketches: NDArray[np.float32]) -> NDArray[np.float64]:
 
 
 class Occurrences:
+    """They are kept as columns of numbers, since an object for each would outweigh the frames."""
+
     def __init__(self, index: RunIndex, conditions: Conditions) -> None:
-        self.by_prefix: dict[int, list[TokenOccurrence]] = {}
         self.paired_in_order = False
+        self.refs: list[PassRef] = []
+        self.prefixes = np.zeros(0, np.uint64)  # distinct, and sorted
+        self.table = np.zeros(0, _ENTRY)
+        self._by_prefix = np.zeros(0, np.intp)  # numbers; a prefix's are in order of arrival
+        self._starts = np.zeros(1, np.intp)  # of each prefix among those
+        self._later_parts: dict[int, list[tuple[PassRef, int]]] = {}
         self._index = index
         self._conditions = conditions
-        self._ordinals: Counter[tuple[int, int, str]] = Counter()
-        self._open: dict[tuple[str, str], tuple[int, dict[tuple[int, int], TokenOccurrence]]] = {}
+        self._open: dict[
+            tuple[str, str], tuple[int, dict[tuple[int, int], tuple[int, PassRef]]]
+        ] = {}
         self._samples = 0
         self._nearest: dict[int | None, float] = {}  # by condition, of this run's samples
 
-    def add(self, passes: list[PassRef]) -> list[TokenOccurrence]:
-        """Take in new passes and return the new occurrences."""
+    def listed(self, numbers: Sequence[int] | NDArray[np.intp]) -> list[TokenOccurrence]:
+        at = np.asarray(numbers, np.intp)
+        return [
+            TokenOccurrence(
+                n, prefix, ordinal, [(self.refs[ref], slot), *self._later_parts.get(n, ())], seen
+            )
+            for n, (prefix, ordinal, ref, slot, seen) in zip(
+                at.tolist(), self.table[at].tolist(), strict=True
+            )
+        ]
+
+    def numbers_at(self, place: int) -> NDArray[np.intp]:
+        """The occurrences of `prefixes[place]`."""
+        return self._by_prefix[self._starts[place] : self._starts[place + 1]]
+
+    def of(self, prefix_hash: int) -> list[TokenOccurrence]:
+        place = int(self.prefixes.searchsorted(np.uint64(prefix_hash)))
+        is_known = place < len(self.prefixes) and int(self.prefixes[place]) == prefix_hash
+        return self.listed(self.numbers_at(place)) if is_known else []
+
+    @property
+    def firsts(self) -> NDArray[np.intp]:
+        """The first occurrence of each of `prefixes`."""
+        return self._by_prefix[self._starts[:-1]]
+
+    @property
+    def counts(self) -> NDArray[np.intp]:
+        return np.diff(self._starts)
+
+    def names(self, numbers: NDArray[np.intp]) -> NDArray[np.uint64]:
+        """Their tokens' names, with no condition mixed in."""
+        names = np.concatenate([np.zeros(0, np.uint64), *(r.tokens["name"] for r in self.refs)])
+        starts = np.cumsum([0, *(len(ref.tokens) for ref in self.refs)])
+        return np.asarray(names[starts[self.table["ref"][numbers]] + self.table["slot"][numbers]])
+
+    def add(self, passes: list[PassRef]) -> NDArray[np.intp]:
+        """Take in new passes and return the numbers of the new occurrences."""
         _link_pipeline_stages(self._index, passes)
         numbers = self._numbers(passes)
         flat = [number for listed in numbers for number in listed]
-        if flat and not self.by_prefix:
+        if flat and not len(self.table):
             self.paired_in_order = all(number is None for number in flat)
-        pairs = zip(passes, numbers, strict=True)
-        return [v for ref, n in pairs for v in _encoder_first(ref, list(self._occurrences(ref, n)))]
+        tables, order, count = [self.table], [np.zeros(0, np.intp)], len(self.table)
+        later: list[tuple[int, int]] = []  # the tensors that a later part adds to an occurrence
+        for ref, own in zip(passes, numbers, strict=True):
+            tables.append(new := np.array(list(self._entries(ref, own, count, later)), _ENTRY))
+            self.refs.append(ref)
+            # A decoder's tokens inherit from the encoder's, whose error must be known by then.
+            is_causal = ref.tokens["flags"][new["slot"]] & int(TokenFlag.BIDIRECTIONAL) == 0
+            order.append(count + np.argsort(is_causal, kind="stable"))
+            count += len(new)
+        if passes:
+            self.table = np.concatenate(tables)
+            for number, tensors in later:
+                self.table["tensors_seen"][number] += tensors
+            self._sort()
+        return np.concatenate(order)
+
+    def _sort(self) -> None:
+        prefixes, models = self.table["prefix"], dict[tuple[int, str], int]()
+        self._by_prefix = np.argsort(prefixes, kind="stable")
+        self._starts = run_starts(prefixes[self._by_prefix])
+        self.prefixes = prefixes[self.firsts]
+        of_ref = [models.setdefault((ref.rank, ref.root), len(models)) for ref in self.refs]
+        model = np.array(of_ref, np.intp)[self.table["ref"]]
+        self.table["ordinal"] = ordinals(prefixes, model)
 
     def _numbers(self, passes: list[PassRef]) -> list[list[int | None]]:
         """Smooth images can be near by chance, so a sample yields to one that is far nearer."""
@@ -95,7 +166,10 @@ class Occurrences:
             for pairs in found
         ]
 
-    def _occurrences(self, ref: PassRef, numbers: list[int | None]) -> Iterator[TokenOccurrence]:
+    def _entries(
+        self, ref: PassRef, numbers: list[int | None], count: int, later: list[tuple[int, int]]
+    ) -> Iterator[tuple[int, ...]]:
+        """The pass's new occurrences, which follow `count` others."""
         step, in_step = self._open.get((ref.frame.stream, ref.root), (-1, {}))
         if step != ref.step:
             in_step = {}
@@ -108,32 +182,20 @@ class Occurrences:
                 continue
             prefix_hash ^= salts[sequence] if salts else 0
             copy = copies[prefix_hash] = copies.get(prefix_hash, -1) + 1
-            occurrence = in_step.get((prefix_hash, copy))
-            if occurrence and not (
-                ref.root and ref.structure.leaves & occurrence.ref.structure.leaves
-            ):
-                occurrence.parts.append((ref, slot))
-                occurrence.tensors_seen += tensors_seen
+            number, first = in_step.get((prefix_hash, copy), (-1, ref))
+            if number >= 0 and not (ref.root and ref.structure.leaves & first.structure.leaves):
+                self._later_parts.setdefault(number, []).append((ref, slot))
+                later.append((number, tensors_seen))
                 continue
-            key = (prefix_hash, ref.rank, ref.root)
-            occurrence = in_step[prefix_hash, copy] = TokenOccurrence(
-                prefix_hash, self._ordinals[key], [(ref, slot)], tensors_seen
-            )
-            self._ordinals[key] += 1
-            self.by_prefix.setdefault(prefix_hash, []).append(occurrence)
-            yield occurrence
+            in_step[prefix_hash, copy] = count, ref
+            count += 1
+            yield prefix_hash, 0, len(self.refs), slot, tensors_seen
 
     def _salt(self, ref: PassRef, number: int | None) -> int:
         if self.paired_in_order and (ref.tokens["flags"] & int(TokenFlag.ANONYMOUS)).all():
             number = self._conditions.number_in_order(self._samples)
         self._samples += 1
         return ((-self._samples if number is None else number + 1) * _SPREAD) % (1 << 64)
-
-
-def _encoder_first(ref: PassRef, occurrences: list[TokenOccurrence]) -> list[TokenOccurrence]:
-    """A decoder's tokens inherit from the encoder's, whose error must be known by then."""
-    causal = ((ref.tokens["flags"] & int(TokenFlag.BIDIRECTIONAL)) == 0).tolist()
-    return sorted(occurrences, key=lambda occurrence: causal[occurrence.parts[0][1]])
 
 
 def _link_pipeline_stages(index: RunIndex, passes: list[PassRef]) -> None:

@@ -1,10 +1,17 @@
 """Pairs each occurrence of a token in the candidate with the closest one in the baseline."""
 
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
 
 from layerdiff_analysis.align.module_names import ModuleNames
 from layerdiff_analysis.align.occurrences import Occurrences, TokenOccurrence
+from layerdiff_analysis.grouping import run_starts
 from layerdiff_core.records import TokenFlag
 
 # Search only a prefix's first copies, since a system prompt can recur thousands of times.
@@ -20,36 +27,85 @@ class TokenPair:
     baseline: list[TokenOccurrence]
 
 
+class TokenPairs:
+    """Many pairs, kept as the numbers of their occurrences."""
+
+    def __init__(self, candidate: Occurrences, baseline: Occurrences) -> None:
+        self._sides = candidate, baseline
+        self._numbers = array("q"), array("q")
+        self._starts = array("q", [0]), array("q", [0])
+
+    def __len__(self) -> int:
+        return len(self._starts[0]) - 1
+
+    def append(self, candidate: Iterable[int], baseline: Iterable[int]) -> None:
+        for numbers, starts, own in zip(
+            self._numbers, self._starts, (candidate, baseline), strict=True
+        ):
+            numbers.extend(own)
+            starts.append(len(numbers))
+
+    def extend(self, pairs: Iterable[TokenPair]) -> None:
+        for pair in pairs:
+            self.append([o.number for o in pair.candidate], [o.number for o in pair.baseline])
+
+    def listed(self, at: Sequence[int]) -> list[TokenPair]:
+        sides = []
+        for side, numbers, starts in zip(self._sides, self._numbers, self._starts, strict=True):
+            spans = [numbers[starts[n] : starts[n + 1]] for n in at]
+            flat = iter(side.listed([number for span in spans for number in span]))
+            sides.append([list(islice(flat, len(span))) for span in spans])
+        return list(map(TokenPair, *sides))
+
+    @property
+    def firsts(self) -> NDArray[np.intp]:
+        """The number of each pair's first occurrence in the candidate."""
+        return np.array(self._numbers[0], np.intp)[np.array(self._starts[0][:-1], np.intp)]
+
+
 def pair_occurrences(
-    occurrences: list[TokenOccurrence], baseline: Occurrences, names: ModuleNames
-) -> list[TokenPair]:
-    families = {root: frozenset(others) for root, others in names.roots.items()}
-    groups: dict[tuple[int, int, frozenset[str], str], list[TokenOccurrence]] = {}
-    for occurrence in occurrences:
-        if occurrence.prefix_hash in baseline.by_prefix:
-            root = occurrence.ref.root
-            # The parts of one model share a pair. A second copy of the model has its own.
-            family, copy = families.get(root, frozenset()), root * (root in names.copies)
-            key = occurrence.prefix_hash, occurrence.ordinal, family, copy
-            groups.setdefault(key, []).append(occurrence)
+    candidate: Occurrences, numbers: NDArray[np.intp], baseline: Occurrences, names: ModuleNames
+) -> TokenPairs:
+    """Pair the candidate's occurrences that have these numbers, in that order."""
+    numbers = numbers[np.isin(candidate.table["prefix"][numbers], baseline.prefixes)]
+    # The parts of one model share a pair. A second copy of the model has its own.
+    models: dict[tuple[frozenset[str], str], int] = {}
+    of_ref = [
+        models.setdefault(
+            (frozenset(names.roots.get(root, ())), root * (root in names.copies)), len(models)
+        )
+        for root in (ref.root for ref in candidate.refs)
+    ]
+    families, entries = [family for family, _ in models], candidate.table[numbers]
+    model = np.array(of_ref, np.intp)[entries["ref"]]
+    order = np.lexsort((model, entries["ordinal"], entries["prefix"]))
+    starts = run_starts(entries["prefix"][order], entries["ordinal"][order], model[order])
+    leaders, members = order[starts[:-1]], numbers[order]
+    places = baseline.prefixes.searchsorted(entries["prefix"][leaders])
+    lone = np.where(baseline.counts[places] == 1, baseline.firsts[places], -1)
+    groups = np.stack([starts[:-1], starts[1:], model[leaders], places, lone], axis=1)
 
     @lru_cache(maxsize=_RECENT_PREFIXES)
-    def by_rank(prefix_hash: int) -> list[tuple[tuple[int, str], list[TokenOccurrence]]]:
+    def by_rank(place: int) -> list[tuple[tuple[int, str], list[TokenOccurrence]]]:
         found: dict[tuple[int, str], list[TokenOccurrence]] = {}
-        for copy in baseline.by_prefix[prefix_hash]:
+        for copy in baseline.listed(baseline.numbers_at(place)):
             found.setdefault((copy.ref.rank, copy.ref.root), []).append(copy)
         return sorted(found.items())
 
-    token_pairs = []
-    for (prefix_hash, _, family, _), members in groups.items():
-        rank_slots = [
-            _closest(members[0], copies)
-            for (_, root), copies in by_rank(prefix_hash)
-            if root in family
-        ]
-        if rank_slots:
-            token_pairs.append(TokenPair(members, rank_slots))
-    return token_pairs
+    pairs, refs = TokenPairs(candidate, baseline), baseline.table["ref"]
+    for group in groups[np.argsort(leaders)]:
+        start, stop, kind, place, only = group.tolist()
+        ours, family = members[start:stop].tolist(), families[kind]
+        if only >= 0:
+            theirs = [only] * (baseline.refs[refs[only]].root in family)
+        else:
+            (first,) = candidate.listed(ours[:1])
+            theirs = [
+                _closest(first, c).number for (_, root), c in by_rank(place) if root in family
+            ]
+        if theirs:
+            pairs.append(ours, theirs)
+    return pairs
 
 
 def _closest(occurrence: TokenOccurrence, copies: list[TokenOccurrence]) -> TokenOccurrence:

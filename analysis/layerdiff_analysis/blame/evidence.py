@@ -1,6 +1,6 @@
-"""What blame is decided on: each node's error beside what it was handed, for a bounded sample."""
+"""What blame is decided on: each node's error beside what it was handed."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from enum import IntFlag
 
 import numpy as np
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from layerdiff_analysis.align.pairing import TokenPair
 from layerdiff_core.records import TokenFlag
-from layerdiff_core.rows import BUCKETS, Rows
+from layerdiff_core.rows import Rows
 
 SAMPLE = np.dtype(
     [
@@ -23,10 +23,6 @@ SAMPLE = np.dtype(
         ("fair", "?"),  # sampled by name, not kept for looking suspicious
     ]
 )
-
-FAIR_TOKENS = 1536
-SUSPICIOUS_TOKENS = 512
-_SUSPICIOUS_GAIN = 6.0
 
 Matrix = NDArray[np.float32]
 
@@ -67,43 +63,23 @@ class Evidence:
     def has(self, mark: Mark, at: int | slice = slice(None)) -> NDArray[np.bool_]:
         return np.asarray((self.marks[at] & int(mark)) != 0)
 
-    def levels(self, one_bad_row: float) -> Matrix:
+    def levels(self, one_bad_row: float, at: list[int] | slice = slice(None)) -> Matrix:
         """The error that each site hands to tokens that have no row in it, or NaN.
 
         It is the upper quartile, or a share of the worst row's, since every token may attend to it.
         """
-        counts = (~np.isnan(self.error)).sum(axis=1)
-        ordered, sites = np.sort(self.error, axis=1), np.arange(len(self.error))
+        ordered = np.sort(self.error[at], axis=1)
+        counts, sites = (~np.isnan(ordered)).sum(axis=1), np.arange(len(ordered))
         worst = ordered[sites, np.maximum(counts - 1, 0)]
         return np.asarray(np.maximum(ordered[sites, counts * 3 // 4], worst / one_bad_row))
 
     def gains(self) -> Matrix:
-        with np.errstate(invalid="ignore"):
-            predicted = np.hypot(self.inherited, self.floor)
+        with np.errstate(invalid="ignore", over="ignore"):
+            # np.hypot would take five times as long.
+            predicted = np.sqrt(np.square(self.inherited) + np.square(self.floor))
             gains = self.own / np.where(self.has(Mark.SUM), self.floor, predicted)
         gains[self.has(Mark.EXCUSED)] = np.nan
         return np.asarray(gains)
-
-
-_MATRICES = [f.name for f in fields(Evidence) if f.name not in ("token_pairs", "choices")]
-
-
-class EvidenceSample:
-    """The evidence of all chunks so far, thinned whenever it grows past its bound."""
-
-    def __init__(self) -> None:
-        self._parts: list[Evidence] = []
-
-    def add(self, part: Evidence) -> None:
-        self._parts.append(part)
-        if sum(len(part.token_pairs) for part in self._parts) > 3 * FAIR_TOKENS:
-            self._parts = [_merged(self._parts)]
-
-    def merged(self, sites: int) -> Evidence:
-        if not self._parts:
-            return Evidence.blank(sites, np.zeros(0, SAMPLE))
-        self._parts = [_merged(self._parts)]
-        return self._parts[0]
 
 
 def describe_tokens(token_pairs: list[TokenPair], tokens: Rows, compared: set[int]) -> Rows:
@@ -122,48 +98,3 @@ def describe_tokens(token_pairs: list[TokenPair], tokens: Rows, compared: set[in
     missing = [name not in names and name not in compared for name in before]
     sample["after_gap"] = np.array(missing) & (tokens["previous"] != 0)
     return sample
-
-
-def _merged(parts: list[Evidence]) -> Evidence:
-    """All the parts' columns if they are few, else a fair sample and the most suspicious ones."""
-    if len(parts) == 1:
-        return parts[0]
-    token_pairs = np.concatenate([part.token_pairs for part in parts])
-    keep = np.ones(len(token_pairs), bool)
-    if len(token_pairs) > FAIR_TOKENS + SUSPICIOUS_TOKENS:
-        fair = np.flatnonzero(token_pairs["fair"])
-        dropped = fair[np.argsort(token_pairs["name"][fair], kind="stable")[FAIR_TOKENS:]]
-        token_pairs["fair"][dropped] = False
-        keep = token_pairs["fair"] | _suspicious(parts, token_pairs)
-
-    result = Evidence.blank(max(len(part.error) for part in parts), token_pairs[keep])
-    start = filled = 0
-    for part in parts:
-        chosen = np.flatnonzero(keep[start : start + len(part.token_pairs)])
-        to = slice(filled, filled + len(chosen))
-        for name in _MATRICES:
-            getattr(result, name)[: len(part.error), to] = getattr(part, name).take(chosen, axis=1)
-        for site, values in part.choices.items():
-            blank = np.full((len(result.token_pairs), BUCKETS), np.nan, np.float32)
-            result.choices.setdefault(site, blank)[to] = values[chosen]
-        start, filled = start + len(part.token_pairs), to.stop
-    return result
-
-
-def _suspicious(parts: list[Evidence], token_pairs: Rows) -> NDArray[np.bool_]:
-    """Each site's worst column and its earliest bad one, then the columns that err the most."""
-    gains = np.zeros((max(len(part.error) for part in parts), len(token_pairs)), np.float32)
-    start = 0
-    for part in parts:
-        np.fmax(
-            part.gains(), 0, out=gains[: len(part.error), start : start + len(part.token_pairs)]
-        )
-        start += len(part.token_pairs)
-    score = np.minimum(gains.max(axis=0), 1e6).astype(np.float64)
-    for row in gains[gains.max(axis=1) > _SUSPICIOUS_GAIN]:
-        bad = np.flatnonzero(row > _SUSPICIOUS_GAIN)
-        score[[row.argmax(), bad[token_pairs["position"][bad].argmin()]]] += 1e7
-    score[token_pairs["fair"]] = -1
-    chosen = np.zeros(len(token_pairs), bool)
-    chosen[np.argsort(-score, kind="stable")[:SUSPICIOUS_TOKENS]] = True
-    return chosen

@@ -3,9 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from layerdiff_analysis.align.pairing import TokenPair
+from layerdiff_analysis.align.alignment import Alignment
+from layerdiff_analysis.align.pairing import TokenPair, TokenPairs
 from layerdiff_analysis.blame.detect.detector import NodeScore
-from layerdiff_analysis.blame.evidence import Evidence
+from layerdiff_analysis.blame.evidence import Evidence, Matrix
 from layerdiff_analysis.medians import finite_median
 
 _LEAST_GAIN = 3.0
@@ -14,13 +15,12 @@ _ENTRY = np.dtype([("site", "<i4"), ("pair", "<i4"), ("gain", "<f4")])
 
 
 class RowLog:
-    def __init__(self) -> None:
-        self.pairs: list[TokenPair] = []
+    def __init__(self, alignment: Alignment) -> None:
+        self.pairs = TokenPairs(alignment.candidate_occurrences, alignment.baseline_occurrences)
         self._entries = [np.zeros(0, _ENTRY)]
 
-    def add(self, token_pairs: list[TokenPair], evidence: Evidence) -> None:
+    def add(self, token_pairs: list[TokenPair], evidence: Evidence, gains: Matrix) -> None:
         evidence.token_pairs["pair"] = np.arange(len(token_pairs)) + len(self.pairs)
-        gains = evidence.gains()
         sites = np.flatnonzero((gains > _LEAST_GAIN).any(axis=1))
         high = gains[sites] > _LEAST_GAIN
         lines, columns = np.nonzero(high & (high.cumsum(axis=0) <= _SITES_FOR_A_TOKEN))
@@ -28,7 +28,7 @@ class RowLog:
         entries["site"], entries["pair"] = sites[lines], columns + len(self.pairs)
         entries["gain"] = gains[sites[lines], columns]
         self._entries.append(entries)
-        self.pairs += token_pairs
+        self.pairs.extend(token_pairs)
 
     def sorted_out(
         self, fault: NodeScore, evidence: Evidence

@@ -22,11 +22,12 @@ def add_affected(culprit: Culprit, suspect: Suspect, compared: Compared, find_ru
     numbers, bad = compared.rows.sorted_out(suspect.fault, compared.evidence)
     if not bad.any():
         return
-    run, pairs = compared.alignment.candidate, [compared.rows.pairs[n] for n in numbers.tolist()]
+    run, pairs = compared.alignment.candidate, compared.rows.pairs
     if isinstance(compared.alignment, Copies):
-        sides = take_sides(compared.alignment, pairs, bad)
+        sides = take_sides(compared.alignment, pairs.listed(numbers.tolist()), bad)
     else:
-        sides = Sides([pair.candidate[0] for pair in pairs], bad, np.ones(len(bad), bool))
+        rows = compared.alignment.candidate_occurrences.listed(pairs.firsts[numbers])
+        sides = Sides(rows, bad, np.ones(len(bad), bool))
     wrong, doubtful = list(compress(sides.rows, sides.is_wrong)), sides.undecided
     requests = list(dict.fromkeys(map(request_of, wrong + doubtful)))
     culprit.requests = [name for _, name in requests[:_LISTED_REQUESTS]]

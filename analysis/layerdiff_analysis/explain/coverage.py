@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import numpy as np
+
 from layerdiff_analysis.explain.compared import Compared
 from layerdiff_analysis.explain.splits import find_splits
 from layerdiff_analysis.read.run_index import RunIndex
@@ -24,10 +26,11 @@ def coverage_of(compared: Compared) -> Coverage:
             (unmapped if others else candidate_only)[call.label] = True
     labels = dict.fromkeys(call.label for call in baseline.table.calls.values())
     runs = (("baseline", baseline), ("candidate", candidate))
+    names = np.fromiter(totals.tokens, np.uint64)
     return Coverage(
         tokens_compared=len(totals.tokens),
-        tokens_baseline_only=len(alignment.baseline_occurrences.by_prefix.keys() - totals.tokens),
-        tokens_candidate_only=len(alignment.candidate_occurrences.by_prefix.keys() - totals.tokens),
+        tokens_baseline_only=len(np.setdiff1d(alignment.baseline_occurrences.prefixes, names)),
+        tokens_candidate_only=len(np.setdiff1d(alignment.candidate_occurrences.prefixes, names)),
         tokens_thinned=max(baseline.thinned, candidate.thinned),
         modules_compared=len(ours),
         modules_baseline_only=[label for label in labels if label not in theirs],

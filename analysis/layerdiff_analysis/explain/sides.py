@@ -71,7 +71,7 @@ def request_of(occurrence: TokenOccurrence) -> tuple[str, str]:
 def _listed(pairs: list[TokenPair], bad: Flags) -> _Copies:
     prefixes: dict[int, list[tuple[Copy, bool]]] = {}
     for pair, differs in zip(pairs, bad.tolist(), strict=True):
-        own = prefixes.setdefault(id(pair.baseline), [(pair.baseline, False)])
+        own = prefixes.setdefault(pair.baseline[0].number, [(pair.baseline, False)])
         own.append((pair.candidate, differs))
     sizes = [len(own) for own in prefixes.values()]
     return _Copies(
@@ -115,8 +115,8 @@ def _by_vote(copies: _Copies, alignment: Copies) -> tuple[Flags, Flags]:
         weights = np.array(votes(listed))
         lead = weights[differs].sum() - weights[~differs].sum()
         # Copies that differ from the standard are no majority if they differ from each other.
-        central = alignment.central[id(listed[0])]
-        is_backed = any(copy is central for copy in compress(listed, differs))
+        central = alignment.central[listed[0][0].number]
+        is_backed = any(copy[0].number == central for copy in compress(listed, differs))
         if lead > 1e-9 and is_backed:
             wrong[own] = ~differs
         elif lead > -1e-9:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerdiff_analysis.align.occurrences import Occurrences, TokenOccurrence
+from layerdiff_analysis.align.occurrences import Occurrences
 from layerdiff_analysis.explain.compared import Compared
 from layerdiff_analysis.read.run_index import PassRef, RunIndex
 from layerdiff_core.models.report import Split
@@ -86,10 +86,10 @@ class _Decoder:
         )
 
     def logits(self, stem: int) -> Logits:
-        occurrences = self._occurrences.by_prefix.get(stem, [])
+        occurrences = self._occurrences.of(stem)
         for ref, slot in (part for occurrence in occurrences for part in occurrence.parts):
             for _, tensor in ref.structure.logits:
-                item = self._run.load(ref)
+                item = self._run.frames.index(ref.frame).frame.passes[ref.index]
                 if (row := item.axes[item.layout.tensors[tensor].axis, slot]) >= 0:
                     top = item.top_of(tensor)[row]
                     listed = zip(top["ids"].tolist(), top["values"].tolist(), strict=True)
@@ -239,7 +239,9 @@ def _margin(scores: Logits, expected: _Token, chosen: _Token) -> float | None:
 
 def _salts(occurrences: Occurrences) -> dict[tuple[PassRef, int], int]:
     """What the condition of each sequence, such as its image, mixes into its tokens' names."""
-    copies: Iterator[TokenOccurrence] = (c for each in occurrences.by_prefix.values() for c in each)
+    if not any(len(ref.conditions) for ref in occurrences.refs):
+        return {}
+    copies = occurrences.listed(range(len(occurrences.table)))
     return {
         (ref, int(ref.tokens["sequence"][slot])): copy.prefix_hash ^ int(ref.tokens["name"][slot])
         for copy in copies

@@ -1,6 +1,9 @@
 """Turning one measured chunk into a tile."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from layerdiff_analysis.align.graph import MatchedTensor
 from layerdiff_analysis.align.pairing import TokenPair
@@ -27,18 +30,23 @@ def make_tile(
     ).astype(np.uint8)
 
     # A module that is called several times shows its worst call for each token.
-    shown: dict[str, np.ndarray[tuple[int], np.dtype[np.intp]]] = {}
-    every = np.arange(len(token_pairs))
-    badness = np.nan_to_num(measured.rel_l2, nan=-1)
+    shown: dict[str, list[int]] = {}
     compared = np.asarray(d.compared.any(axis=1))
     for node, row_set in measured.row_sets.items():
         if node.site.main and compared[row_set]:
-            row_sets = shown.setdefault(node.site.call.label, np.full(len(token_pairs), row_set))
-            row_sets[badness[row_set] > badness[row_sets, every]] = row_set
-    cells = (
-        np.array(list(shown.values()), np.intp).reshape(-1, len(token_pairs)) * len(token_pairs)
-        + every
-    )
+            shown.setdefault(node.site.call.label, []).append(row_set)
+    lines, every = [calls[0] for calls in shown.values()], np.arange(len(token_pairs))
+    worst = {
+        line: np.take(calls, np.nan_to_num(measured.rel_l2[calls], nan=-1).argmax(axis=0))
+        for line, calls in enumerate(shown.values())
+        if len(calls) > 1
+    }
+
+    def cells(values: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
+        plane = values.astype(dtype, copy=False).take(lines, axis=0)
+        for line, row_sets in worst.items():
+            plane[line] = values[row_sets, every]
+        return plane
 
     with np.errstate(all="ignore"):
         sources = {
@@ -53,11 +61,12 @@ def make_tile(
             "candidate_min": d.candidate_min,
             "candidate_max": d.candidate_max,
         }
-        metrics = {name: values.astype(np.float32).take(cells) for name, values in sources.items()}
+        metrics = {name: cells(values, np.float32) for name, values in sources.items()}
     metrics["added"] = _added(list(shown), measured.producers, evidence)
-    state = state.take(cells)
+    state = cells(state, np.uint8)
+    blank = np.nonzero(state == CellState.NOT_COMPARED)
     for values in metrics.values():
-        values[state == CellState.NOT_COMPARED] = np.nan
+        values[blank] = np.nan
     table, requests, contexts = column_table(token_pairs, tokens, output)
     return Tile(list(shown), table, requests, contexts, state, metrics)
 

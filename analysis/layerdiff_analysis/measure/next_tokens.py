@@ -1,16 +1,17 @@
 """The log-probabilities of the tokens that really came next, in both runs."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from layerdiff_analysis.grouping import ordinals, run_starts
 from layerdiff_analysis.read.logprobs import NOT_KEPT
 from layerdiff_analysis.read.run_index import PassRef, RunIndex
 from layerdiff_core.models.report import SequenceRatio
-from layerdiff_core.records import TokenFlag
+from layerdiff_core.records import TOKEN, TokenFlag
 from layerdiff_core.rows import Rows
 
 _LISTED_SEQUENCES = 1000
@@ -26,21 +27,14 @@ _PAIR = np.dtype(
         ("candidate", "<f8"),
     ]
 )
-
-
-class _Scored(NamedTuple):
-    name: int
-    previous: int
-    logprob: float
-    decoded: bool
-    position: int
-    request: str
+_SCORED = np.dtype([*_PAIR.descr[:4], ("logprob", "<f8"), ("request", "<i4")])
 
 
 @dataclass(frozen=True)
 class NextTokens:
     pairs: Rows  # the tokens whose log p both runs know
-    requests: list[str]  # the candidate's, for each pair
+    requests: list[str]  # the candidate's
+    request_of: NDArray[np.int32]  # for each pair, which of them
     unknown: int  # tokens that both runs scored, and whose log p one of them did not keep
 
     @property
@@ -74,19 +68,18 @@ class NextTokens:
         }
 
     def _sequences(self) -> list[SequenceRatio]:
-        by_request: dict[str, list[tuple[bool, int, float]]] = {}
-        facts = self.pairs[["decoded", "position"]].tolist()
-        for request, fact, gap in zip(self.requests, facts, self.gaps.tolist(), strict=True):
-            by_request.setdefault(request, []).append((*fact, gap))
+        order, gaps = np.argsort(self.request_of, kind="stable"), self.gaps
+        spans = pairwise(run_starts(self.request_of[order]).tolist())
         found = []
-        for request, entries in by_request.items():
-            entries = [entry for entry in entries if entry[0]] or entries
-            total = sum(gap for _, _, gap in entries)
+        for own in sorted((order[start:stop] for start, stop in spans), key=lambda own: own[0]):
+            decoded = own[self.pairs["decoded"][own]]
+            counted = decoded if len(decoded) else own
+            total = sum(gaps[counted].tolist())
             found.append(
                 SequenceRatio(
-                    request=request,
-                    first_position=min(position for _, position, _ in entries),
-                    tokens=len(entries),
+                    request=self.requests[self.request_of[own[0]]],
+                    first_position=int(self.pairs["position"][counted].min()),
+                    tokens=len(counted),
                     log_ratio=total,
                     ratio=_exp(total),
                 )
@@ -96,42 +89,41 @@ class NextTokens:
 
 def pair_next_tokens(baseline: RunIndex, candidate: RunIndex, roots: tuple[str, str]) -> NextTokens:
     """Pair a token's nth copy with the baseline's nth or, in an audit, with the first."""
-    theirs: dict[int, list[_Scored]] = {}
-    for token in _scored(baseline, roots[0]):
-        theirs.setdefault(token.name, []).append(token)
-    copies: dict[int, int] = {}
-    pairs, requests, unknown = [], [], 0
-    for token in _scored(candidate, roots[1]):
-        if not (others := theirs.get(token.name)):
-            continue
-        copies[token.name] = copy = copies.get(token.name, -1) + 1
-        if baseline is candidate and not copy:
-            continue
-        other = others[copy if copy < len(others) and baseline is not candidate else 0]
-        if NOT_KEPT in (token.logprob, other.logprob):
-            unknown += 1
-            continue
-        place = token.name, token.previous, token.position, token.decoded or other.decoded
-        pairs.append((*place, other.logprob, token.logprob))
-        requests.append(token.request)
-    return NextTokens(np.array(pairs, _PAIR), requests, unknown)
+    (theirs, _), (ours, requests) = _scored(baseline, roots[0]), _scored(candidate, roots[1])
+    theirs = theirs[np.argsort(theirs["name"], kind="stable")]
+    first, end = (theirs["name"].searchsorted(ours["name"], side) for side in ("left", "right"))
+    copy = ordinals(ours["name"])
+    is_paired = (end > first) & ((copy > 0) | (baseline is not candidate))
+    nth = first + copy * ((first + copy < end) & (baseline is not candidate))
+    ours, theirs = ours[is_paired], theirs[nth[is_paired]]
+    is_kept = (ours["logprob"] != NOT_KEPT) & (theirs["logprob"] != NOT_KEPT)
+    ours, theirs, pairs = ours[is_kept], theirs[is_kept], np.zeros(is_kept.sum(), _PAIR)
+    for column in ("name", "previous", "position"):
+        pairs[column] = ours[column]
+    pairs["decoded"] = ours["decoded"] | theirs["decoded"]
+    pairs["baseline"], pairs["candidate"] = theirs["logprob"], ours["logprob"]
+    return NextTokens(pairs, requests, ours["request"], int((~is_kept).sum()))
 
 
-def _scored(run: RunIndex, root: str) -> Iterator[_Scored]:
+def _scored(run: RunIndex, root: str) -> tuple[Rows, list[str]]:
     """Once for each request and token, whatever the number of ranks and calls that saw it."""
     passes = [ref for ref in run.passes if ref.root == root and not np.isnan(ref.logprobs).all()]
-    if _has_several_conditions(passes):  # then equal names are not equal prefixes
-        return
-    seen: set[tuple[str, int]] = set()
-    for ref in passes:
-        causal = ref.tokens["flags"] & int(TokenFlag.BIDIRECTIONAL) == 0
-        known = causal & ~np.isnan(ref.logprobs)
-        listed = zip(ref.tokens[known].tolist(), ref.logprobs[known].tolist(), strict=True)
-        for (name, previous, _, position, sequence, flags), logprob in listed:
-            if (key := (ref.request_of(sequence), name)) not in seen:
-                seen.add(key)
-                decoded = bool(flags & int(TokenFlag.DECODE))
-                yield _Scored(name, previous, logprob, decoded, position, key[0])
+    if not passes or _has_several_conditions(passes):  # then equal names are not equal prefixes
+        return np.zeros(0, _SCORED), []
+    tokens = np.concatenate([ref.tokens for ref in passes], dtype=TOKEN)
+    scored, requests = np.zeros(len(tokens), _SCORED), dict[str, int]()
+    for column in ("name", "previous", "position"):
+        scored[column] = tokens[column]
+    scored["decoded"] = tokens["flags"] & int(TokenFlag.DECODE) != 0
+    scored["logprob"] = np.concatenate([ref.logprobs for ref in passes])
+    scored["request"] = [
+        requests.setdefault(ref.request_of(sequence), len(requests))
+        for ref in passes
+        for sequence in ref.tokens["sequence"].tolist()
+    ]
+    is_causal = tokens["flags"] & int(TokenFlag.BIDIRECTIONAL) == 0
+    scored = scored[is_causal & ~np.isnan(scored["logprob"])]
+    return scored[ordinals(scored["request"], scored["name"]) == 0], list(requests)
 
 
 def _has_several_conditions(passes: list[PassRef]) -> bool:

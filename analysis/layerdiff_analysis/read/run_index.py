@@ -3,12 +3,11 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from operator import attrgetter
 
 import numpy as np
-from cachetools import LRUCache
 from numpy.typing import NDArray
 
+from layerdiff_analysis.read.frame_cache import FrameCache
 from layerdiff_analysis.read.logprobs import LogprobReader
 from layerdiff_analysis.read.mishaps import Mishaps
 from layerdiff_analysis.read.requests import RequestReader
@@ -22,13 +21,11 @@ from layerdiff_core.events import (
     Loss,
     ModelDescription,
 )
-from layerdiff_core.format.codec import open_frame
+from layerdiff_core.format.codec import OpenFrame
 from layerdiff_core.format.frame import Frame, FrameKey, StreamInfo
 from layerdiff_core.records import ContextValue, Pass, TokenFlag
-from layerdiff_core.rows import Rows
+from layerdiff_core.rows import STATISTICS, Rows
 from layerdiff_core.schedule import Schedule
-
-CACHE_BYTES = 48 << 20
 
 
 @dataclass(eq=False, slots=True)
@@ -56,22 +53,9 @@ class PassRef:
         return self.request_names[sequence] if known else f"step {self.step}, sequence {sequence}"
 
 
-@dataclass(slots=True)
-class _OpenFrame:
-    frame: Frame
-    read_rows: Callable[[], None] | None  # until it has been called
-    size: int
-
-    def with_rows(self) -> Frame:
-        if self.read_rows:
-            self.read_rows()
-            self.read_rows = None
-        return self.frame
-
-
 class RunIndex:
     def __init__(self, source: RunSource, watch: Callable[[Frame], None] | None = None) -> None:
-        """`watch` sees each frame once, in order, when its rows are being read anyway."""
+        """`watch` sees each frame once, in order, with the `STATISTICS` of its rows."""
         self._watch = watch
         self._unwatched: dict[FrameKey, None] = {}
         self.source = source
@@ -91,7 +75,7 @@ class RunIndex:
         self.scanned: set[FrameKey] = set()
         self._resumes_at: Counter[str] = Counter()  # by stream
         self._steps: dict[tuple[str, str], tuple[int, list[Structure]]] = {}
-        self._cache: LRUCache[FrameKey, _OpenFrame] = LRUCache(CACHE_BYTES, attrgetter("size"))
+        self.frames = FrameCache(source)
 
     def new_keys(self) -> list[FrameKey]:
         return sorted({FrameKey(*key) for key in self.source.frame_keys()} - self.scanned)
@@ -101,9 +85,11 @@ class RunIndex:
         known, keys = len(self.passes), self.new_keys()
         for key in keys:
             if key.stream not in self.streams:
-                self.streams[key.stream] = self._open(key).frame.stream
+                self.streams[key.stream] = self.frames.index(key).frame.stream
         for key in sorted(keys, key=lambda key: self.streams[key.stream].rank):
-            frame = self._open(key).frame
+            opened = self.frames.index(key)
+            frame = opened.frame
+            self.has_whole_tensors |= opened.has_whole
             self._note_events(frame)
             self.passes += [self._refer(frame, index) for index in range(len(frame.passes))]
             self.scanned.add(key)
@@ -111,21 +97,21 @@ class RunIndex:
             self._unwatched[key] = None
         return self.passes[known:]
 
+    def open(self, key: FrameKey) -> OpenFrame:
+        if key in self._unwatched:
+            self.catch_up(key)
+        return self.frames.whole(key)
+
     def load(self, ref: PassRef) -> Pass:
-        if ref.frame in self._unwatched:
-            self.catch_up(ref.frame)
-        return self._open(ref.frame).with_rows().passes[ref.index]
+        return self.open(ref.frame).complete(ref.index)
 
     def catch_up(self, last: FrameKey | None = None) -> None:
         """Show `watch` the scanned frames that it has not seen, up to `last`."""
         while self._unwatched and (last is None or last in self._unwatched):
             key = next(iter(self._unwatched))
             if self._watch:
-                self._watch(self._open(key).with_rows())
+                self._watch(self.frames.whole(key).with_rows(STATISTICS))
             del self._unwatched[key]
-
-    def release(self) -> None:
-        self._cache.clear()
 
     @property
     def frames_lost(self) -> int:
@@ -150,12 +136,6 @@ class RunIndex:
         """The model's description from its lowest rank."""
         ranks = [rank for name, rank in self.models if name == root]
         return self.models[root, min(ranks)] if ranks else None
-
-    def _open(self, key: FrameKey) -> _OpenFrame:
-        if key not in self._cache:
-            data = self.source.read_frame(key)
-            self._cache[key] = _OpenFrame(*open_frame(data), min(len(data), CACHE_BYTES))
-        return self._cache[key]
 
     def _note_events(self, frame: Frame) -> None:
         self.mishaps.add(frame)
@@ -190,7 +170,6 @@ class RunIndex:
         self._steps[frame.stream.id, item.root] = item.step, [*parts, structure]
 
         flags = item.tokens["flags"]
-        self.has_whole_tensors |= bool(item.whole)
         self.thinned += int(np.count_nonzero(flags & int(TokenFlag.THINNED)))
         # Count sites, not tensors. Equal tensors are stored once, and after a NaN most are equal.
         sites = np.bincount(structure.axes[structure.entries], minlength=len(item.axes))

@@ -1,5 +1,7 @@
 """Whether two runs can be compared at all. If they cannot, no module is blamed."""
 
+import numpy as np
+
 from layerdiff_analysis.explain.compared import Compared
 from layerdiff_analysis.explain.inputs import how_inputs_differ
 from layerdiff_analysis.measure.weights import WeightPair
@@ -61,7 +63,7 @@ def _other_inputs(compared: Compared, requests: Requests) -> Reason | None:
     alignment = compared.alignment
     ours, theirs = alignment.candidate_occurrences, alignment.baseline_occurrences
     is_unrelated = ours.paired_in_order and _inputs_are_unrelated(compared)
-    if not is_unrelated and not theirs.by_prefix.keys().isdisjoint(ours.by_prefix):
+    if not is_unrelated and len(np.intersect1d(theirs.prefixes, ours.prefixes)):
         return None
     how = how_inputs_differ(alignment.baseline, alignment.candidate)
     if is_unrelated:

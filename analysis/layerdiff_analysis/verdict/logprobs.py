@@ -51,7 +51,7 @@ def logprob_reason(compared: Compared, scored: NextTokens) -> Reason | None:
         "modules for every token in both runs, with no thinning.",
         position=position,
         moved=largest,
-        request=scored.requests[worst],
+        request=scored.requests[scored.request_of[worst]],
     )
 
 

@@ -54,15 +54,8 @@ class _Side:
 
     def unmatched(self, other: "_Side") -> Names:
         """The tokens that the other run lacks, or has only with another image or other input."""
-        theirs = other.occurrences.by_prefix
-        unpaired = np.array(
-            [
-                copies[0].token["name"]
-                for prefix, copies in self.occurrences.by_prefix.items()
-                if prefix not in theirs
-            ],
-            np.uint64,
-        )
+        ours = self.occurrences
+        unpaired = ours.names(ours.firsts[~np.isin(ours.prefixes, other.occurrences.prefixes)])
         absent = np.setdiff1d(self.names, other.names, assume_unique=True)
         return np.union1d(absent, np.setdiff1d(unpaired, other.thinned))
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from layerdiff_core.errors import FrameError, FrameTooLargeError
 from layerdiff_core.format import limits
+from layerdiff_core.format.buffers import Bytes
 from layerdiff_core.format.frame import RunInfo
 
 MAGIC = b"LDRN"
@@ -24,13 +25,13 @@ class _Manifest(BaseModel):
     run: RunInfo  # its name and tags stand over those in the frames
 
 
-def write_archive(run: RunInfo, frames: Iterable[bytes]) -> Iterator[bytes]:
+def write_archive(run: RunInfo, frames: Iterable[Bytes]) -> Iterator[bytes]:
     """The file's bytes, piece by piece, from encoded frames."""
     manifest = _Manifest(run=run).model_dump_json().encode()
     yield _PREFIX.pack(MAGIC, VERSION) + _SIZE.pack(len(manifest)) + manifest
     for frame in frames:
         yield _SIZE.pack(len(frame))
-        yield frame
+        yield bytes(frame)
     yield _SIZE.pack(0)
 
 

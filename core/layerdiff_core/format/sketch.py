@@ -24,9 +24,10 @@ def squared_norm(
     """
     if width <= BUCKETS:
         return _sum_of_squares(buckets)
-    sums = buckets.sum(axis=-1, keepdims=True) if bands is None else bands
-    shares, sizes, scale = _geometry(width, sums.shape[-1])
-    rest = buckets - sums @ shares.astype(buckets.dtype)
+    sums = np.einsum("...i->...", buckets)[..., None] if bands is None else bands
+    shares, sizes, scale = geometry(width, sums.shape[-1])
+    shares = shares.astype(buckets.dtype)
+    rest = buckets - (sums * shares[0] if bands is None else sums @ shares)
     return _sum_of_squares(sums / np.sqrt(sizes, dtype=sums.dtype)) + scale * _sum_of_squares(rest)
 
 
@@ -35,7 +36,7 @@ def _sum_of_squares(values: NDArray[Any]) -> NDArray[np.float64]:
 
 
 @lru_cache(maxsize=1024)
-def _geometry(width: int, bands: int) -> tuple[NDArray[np.float64], NDArray[np.float32], float]:
+def geometry(width: int, bands: int) -> tuple[NDArray[np.float64], NDArray[np.float32], float]:
     """Each band's share in each bucket, the bands' sizes, and the scale of the remainder."""
     edges = np.array(band_edges(width) if bands == BANDS else [0, width])
     before = (edges[:, None] - np.arange(BUCKETS) + BUCKETS - 1) // BUCKETS

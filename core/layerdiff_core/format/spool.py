@@ -33,7 +33,7 @@ def control_path(store: Path, run_id: str) -> Path:
     return store / "control" / f"{run_id}.json"
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes | memoryview) -> None:
     """Readers see all of the file or none. It survives a kill, but is not synced to the disk."""
     partial = path.with_name(f".{uuid.uuid4().hex}.part")
     try:

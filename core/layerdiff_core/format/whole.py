@@ -46,7 +46,7 @@ def packed(matrices: Mapping[int, tuple[NDArray[Any], bool]]) -> bytes:
 
 def check_whole_tensors(item: Pass) -> list[int]:
     """The indices of the tensors kept whole. Raises `FrameError` if one could not be read."""
-    return sorted(_entries(item))
+    return list(_entries(item))
 
 
 def _entries(item: Pass) -> dict[int, dict[str, Any]]:
@@ -65,7 +65,7 @@ def _entries(item: Pass) -> dict[int, dict[str, Any]]:
         if entry["dtype"] not in (*_PLAIN, "BF16", "F8_E4M3", "F8_E5M2"):
             raise FrameError(f"A whole tensor has dtype {entry['dtype']}. Store it as float32.")
         tensors[int(key)] = entry
-    return tensors
+    return dict(sorted(tensors.items()))  # safetensors gives them in any order
 
 
 def decoded_values(data: bytes, dtype: str) -> NDArray[Any]:

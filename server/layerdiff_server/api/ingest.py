@@ -30,12 +30,14 @@ async def send_frame(request: Request, ctx: Sender) -> Receipt:
         # Borrowing a known size at once keeps large frames from starving one another halfway.
         size = guards.declared_size(request)
         borrowed.enter_context(budgets.bytes.borrow(size or 0))
-        chunks = []
+        body = bytearray()
         async for chunk in request.stream():
             if size is None:
                 borrowed.enter_context(budgets.bytes.borrow(len(chunk)))
-            chunks.append(chunk)
-        return await anyio.to_thread.run_sync(_store, ctx, chunks, limiter=budgets.threads)
+            body += chunk
+        return await anyio.to_thread.run_sync(
+            _store, ctx, memoryview(body), limiter=budgets.threads
+        )
 
 
 @router.post("/import", openapi_extra={"requestBody": binary(BYTES)})
@@ -59,9 +61,7 @@ async def import_exported_run(
         ) from None
 
 
-def _store(ctx: Context, chunks: list[bytes]) -> Receipt:
-    data = b"".join(chunks)
-    chunks.clear()
+def _store(ctx: Context, data: memoryview) -> Receipt:
     frame = checked_frame(data)
     access.require_project(ctx.identity, frame.run.project)
     is_new = store_frame(ctx.store, frame, data)

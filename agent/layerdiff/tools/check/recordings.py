@@ -22,7 +22,7 @@ from layerdiff_client.errors import NotFoundError
 from layerdiff_core.config import settings
 from layerdiff_core.events import Goodbye
 from layerdiff_core.format import spool
-from layerdiff_core.format.codec import decode_frame, encode_frame, open_frame
+from layerdiff_core.format.codec import OpenFrame, decode_frame, encode_frame
 from layerdiff_core.format.frame import Frame, FrameKey, RunInfo
 from layerdiff_core.models import api
 from layerdiff_core.models.tags import ASIDE_TAG
@@ -152,7 +152,7 @@ def first_frames(client: Client, run: api.Run, keys: set[FrameKey]) -> Iterator[
 
 
 def without_rows(data: bytes) -> Frame:
-    return open_frame(data)[0]
+    return OpenFrame(data).frame
 
 
 def _may_be_running(client: Client, run: api.Run) -> bool:

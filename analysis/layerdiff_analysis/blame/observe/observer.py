@@ -61,19 +61,20 @@ class Observer:
             for node, row_set in measured.row_sets.items():
                 if node.is_choice and not np.isnan(errors[row_set]).all():
                     self._wrong_ids[node.site] = bool((errors[row_set] > 0).any())
-            for row_set, node in enumerate(measured.producers):
-                at = node.site.id
-                evidence.own[at], evidence.rank[at] = errors[row_set], measured.rank[row_set]
-                evidence.marks[at, measured.distances.all_zero[row_set]] |= int(Mark.ALL_ZERO)
-                if measured.replicas_differ[row_set]:
-                    evidence.marks[at] |= int(Mark.REPLICAS_DIFFER)
+            made = [node.site.id for node in measured.producers]
+            evidence.own[made], evidence.rank[made] = errors, measured.rank
+            marks = measured.distances.all_zero * np.uint8(Mark.ALL_ZERO)
+            marks[measured.replicas_differ] |= int(Mark.REPLICAS_DIFFER)
+            evidence.marks[made] = marks
+            for node in measured.producers:
                 if node.is_choice:
                     self.choices.weigh(evidence, node)
-                    continue
-                self._mark_choices(evidence, node, measured)
-                # Under `isolate` the model adds the baseline's tensors, not the recorded ones.
-                if not self.is_grafted:
-                    self._mark_sum(evidence, node, measured, candidate, baseline)
+                else:
+                    self._mark_choices(evidence, node, measured)
+            # Under `isolate` the model adds the baseline's tensors, not the recorded ones.
+            if not self.is_grafted:
+                for found in self.sums.remainders(measured, candidate, baseline):
+                    _mark_sums(evidence, *found)
         return evidence
 
     def _mark_choices(self, evidence: Evidence, node: MatchedTensor, measured: Measured) -> None:
@@ -95,21 +96,6 @@ class Observer:
         if (row_set := measured.row_sets[node]) in self.choices.followers:
             marks[rerouted[row_set]] |= int(Mark.EXCUSED)
 
-    def _mark_sum(
-        self,
-        evidence: Evidence,
-        node: MatchedTensor,
-        measured: Measured,
-        candidate: Gathered,
-        baseline: Gathered,
-    ) -> None:
-        if remainder := self.sums.remainder(node, measured, candidate, baseline):
-            at, is_sum = node.site.id, np.isfinite(remainder[0])
-            evidence.own[at, is_sum] = remainder[0][is_sum]
-            evidence.floor[at, is_sum] = remainder[1][is_sum]
-            marks = evidence.marks[at]
-            marks[is_sum] = marks[is_sum] & ~np.uint8(Mark.EXCUSED) | int(Mark.SUM)
-
     def _steadily_shifted(
         self, source: MatchedTensor, tokens: Rows, candidate: Gathered, baseline: Gathered
     ) -> Flags:
@@ -125,10 +111,15 @@ class Observer:
         return steady
 
     def note_offsets(
-        self, evidence: Evidence, measured: Measured, candidate: Gathered, baseline: Gathered
+        self,
+        evidence: Evidence,
+        gains: Matrix,
+        measured: Measured,
+        candidate: Gathered,
+        baseline: Gathered,
     ) -> None:
         """Add up the differences of rows that exceed their prediction, for the explanation."""
-        suspicious = (evidence.gains() > _OFFSET_GAIN) & np.isfinite(evidence.own)
+        suspicious = (gains > _OFFSET_GAIN) & np.isfinite(evidence.own)
         counts = suspicious.sum(axis=1)
         for node in measured.producers:
             if 2 * counts[node.site.id] > len(evidence.token_pairs):
@@ -145,6 +136,13 @@ class Observer:
                 )
 
 
+def _mark_sums(evidence: Evidence, nodes: list[MatchedTensor], own: Floats, floor: Floats) -> None:
+    at, is_sum = [node.site.id for node in nodes], np.isfinite(own)
+    marks = evidence.marks[at] & ~np.uint8(Mark.EXCUSED) | int(Mark.SUM)
+    for matrix, values in ((evidence.own, own), (evidence.floor, floor), (evidence.marks, marks)):
+        matrix[at] = np.where(is_sum, values, matrix[at])
+
+
 def _fill_rows(evidence: Evidence, measured: Measured, errors: Matrix) -> None:
     """Give every site the error and sizes of the rows that it holds."""
     distances = measured.distances
@@ -154,6 +152,11 @@ def _fill_rows(evidence: Evidence, measured: Measured, errors: Matrix) -> None:
     peaks = np.maximum(distances.baseline_max, -distances.baseline_min)
     ids, row_sets = [n.site.id for n in measured.row_sets], list(measured.row_sets.values())
     evidence.error[ids] = errors[row_sets]
-    evidence.log_ratio[ids] = np.where(np.isfinite(errors), ratios, np.nan)[row_sets]
-    evidence.size[ids] = np.where(distances.compared, sizes, np.nan)[row_sets]
-    evidence.peak[ids] = np.where(distances.compared, peaks, np.nan)[row_sets]
+    for matrix, values, is_known in (
+        (evidence.log_ratio, ratios, np.isfinite(errors)),
+        (evidence.size, sizes, distances.compared),
+        (evidence.peak, peaks, distances.compared),
+    ):
+        narrow = values.astype(np.float32)
+        narrow[~is_known] = np.nan
+        matrix[ids] = narrow[row_sets]

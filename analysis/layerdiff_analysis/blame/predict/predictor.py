@@ -1,8 +1,9 @@
 """Each row's healthy error: what it inherits, as its code amplifies that, and its own rounding."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
-from layerdiff_analysis.align.blocks import Floats
 from layerdiff_analysis.align.graph import MatchedTensor
 from layerdiff_analysis.blame.evidence import Evidence, Mark, Matrix
 from layerdiff_analysis.blame.noise import NoiseModel
@@ -23,42 +24,65 @@ class Predictor:
         self._sizes: dict[TensorSite, float] = {}  # the usual RMS
         self._reaches: dict[TensorSite, float] = {}  # a size that also weighs outliers
         self._levels: dict[TensorSite, float] = {}  # the error handed to tokens that have no row
+        self._with_gaps: set[MatchedTensor] = set()  # some tokens of the chunk have no row there
         self._operands: dict[MatchedTensor, list[TensorSite]] = {}
 
     def predict(
-        self, evidence: Evidence, nodes: list[MatchedTensor], producers: list[MatchedTensor]
+        self, evidence: Evidence, row_sets: dict[MatchedTensor, int], producers: list[MatchedTensor]
     ) -> None:
-        """`producers` are the nodes that made their rows. The others only pass rows on."""
+        """These are as in `Measured`. Only producers get a prediction."""
         with np.errstate(all="ignore"):
-            self._remember(evidence, nodes)
+            self._remember(evidence, row_sets, producers)
+            nodes = [node for node in producers if not node.is_choice]
+            gains, sharpness = self._amplifications(evidence, nodes), self._sharp_nodes(nodes)
+            self._predict_rounding(evidence, nodes, gains, sharpness)
+            gain_of = dict(zip(nodes, gains, strict=True))
+            # One at a time, since a reordered node changes what the next ones are handed.
             for node in producers:
                 evidence.inherited[node.site.id] = self._handed(evidence, node, node.sources)
                 if node.is_choice:
                     self._predict_flips(evidence, node)
                 else:
-                    self._predict_error(evidence, node)
+                    self._amplify(evidence, node, gain_of[node], sharpness.get(node))
                 if node.match.is_reordered:
                     quantization.hand_on_predicted_error(evidence, node)
 
-    def _predict_error(self, evidence: Evidence, node: MatchedTensor) -> None:
+    def _predict_rounding(
+        self,
+        evidence: Evidence,
+        nodes: list[MatchedTensor],
+        gains: Matrix,
+        sharpness: dict[MatchedTensor, float],
+    ) -> None:
+        model, at, floors = self._model, [node.site.id for node in nodes], np.empty_like(gains)
+        for node, gain, floor in zip(nodes, gains, floors, strict=True):
+            one_kernel = node.unit_roundoff * model.one_rounding
+            one_kernel *= model.roundings(node.code_kind) ** 0.5
+            kernels = min(1 + model.per_hidden * node.uncompared_modules**0.5, model.most_hidden)
+            if node in sharpness:
+                raised = min(sharpness[node] * one_kernel, model.highest_floor)
+                floor[:] = max(one_kernel * kernels, raised)
+            else:
+                np.multiply(gain, one_kernel * kernels, out=floor)
+            if node.input_rounding is not None:
+                floor[:] = np.hypot(floor, gain * quantization.input_rounding_error(evidence, node))
+        floors = np.fmax(floors, _one_element(evidence, nodes)) + _positions(evidence, nodes)
+        is_sum = evidence.marks[at] & int(Mark.SUM) != 0  # A sum's rounding was observed.
+        evidence.floor[at] = np.where(is_sum, evidence.floor[at], floors)
+
+    def _amplify(
+        self, evidence: Evidence, node: MatchedTensor, gain: Matrix, sharpness: float | None
+    ) -> None:
         model, at = self._model, node.site.id
-        inherited, gain = evidence.inherited[at], self._amplification(evidence, node)
+        inherited = evidence.inherited[at]
         # The relative errors of a product's two factors add in quadrature.
-        inherited *= gain * (2**0.5 if node.code_kind in ("gated", "experts") else 1)
-        one_kernel = node.unit_roundoff * model.one_rounding
-        one_kernel *= model.roundings(node.code_kind) ** 0.5
-        kernels = min(1 + model.per_hidden * node.uncompared_modules**0.5, model.most_hidden)
-        floor = one_kernel * kernels * gain
-        is_sum = evidence.has(Mark.SUM, at)
-        if node.code_kind in ("mixing", "opaque") and (sharpness := self._sharpness(node)) > 1:
+        inherited *= gain * 2**0.5 if node.code_kind in ("gated", "experts") else gain
+        if sharpness:
             # A softmax turns a score's absolute error, which grows with it, into a relative one.
             in_scores = self._handed(evidence, node, attention.scored(node, self._operands[node]))
             np.fmax(inherited, in_scores * min(sharpness, model.most_amplification), out=inherited)
-            floor = max(one_kernel * kernels, min(sharpness * one_kernel, model.highest_floor))
+            is_sum = evidence.has(Mark.SUM, at)
             evidence.marks[at, ~is_sum] |= int(Mark.SHARP) * (sharpness > model.sharp)
-        floor = np.hypot(floor, gain * quantization.input_rounding_error(evidence, node))
-        floor = np.fmax(floor, _one_element(evidence, node)) + _positions(evidence, node)
-        np.copyto(evidence.floor[at], floor, where=~is_sum)  # A sum's rounding was observed.
 
     def _predict_flips(self, evidence: Evidence, node: MatchedTensor) -> None:
         """Where a choice's scores were not recorded, expect flips in proportion to its error."""
@@ -70,8 +94,14 @@ class Predictor:
             np.where(np.isfinite(by_scores), by_scores, guess * picks), picks
         )
 
-    def _amplification(self, evidence: Evidence, node: MatchedTensor) -> Floats | float:
-        """How much more the node's code scales error than it scales each row's signal."""
+    def _amplifications(self, evidence: Evidence, nodes: list[MatchedTensor]) -> Matrix:
+        """How much more each node's code scales error than it scales each row's signal."""
+        gains = np.empty((len(nodes), len(evidence.token_pairs)), np.float32)
+        for line, node in enumerate(nodes):
+            gains[line] = self._amplification(evidence, node)
+        return np.asarray(np.minimum(np.fmax(gains, 1), self._model.most_amplification))
+
+    def _amplification(self, evidence: Evidence, node: MatchedTensor) -> Matrix | float:
         source = next((n for n in node.sources if not n.is_choice), None)
         own = evidence.size[node.site.id]
         given = own if source is None else evidence.size[source.site.id]
@@ -94,7 +124,11 @@ class Predictor:
             gain = max(usual, node.weight_gain * usually_given) / own
         else:
             return 1.0
-        return np.asarray(np.minimum(np.fmax(gain, 1), self._model.most_amplification))
+        return np.asarray(gain)
+
+    def _sharp_nodes(self, nodes: list[MatchedTensor]) -> dict[MatchedTensor, float]:
+        found = {n: self._sharpness(n) for n in nodes if n.code_kind in ("mixing", "opaque")}
+        return {node: sharpness for node, sharpness in found.items() if sharpness > 1}
 
     def _sharpness(self, node: MatchedTensor) -> float:
         """The spread of the node's attention scores, over the usual one."""
@@ -119,36 +153,48 @@ class Predictor:
             ]
             sources = [source for source in sources if source not in replaced]
             cast = max(map(_cast_error, replaced), default=0.0)
-        errors = evidence.error[[source.site.id for source in sources]]
-        levels = np.array([self._levels.get(source.site, 0) for source in sources], np.float32)
-        largest: Matrix = np.where(np.isnan(errors), levels[:, None], errors).max(
-            axis=0, initial=cast
-        )
+        largest = np.full(len(evidence.token_pairs), cast, np.float32)
+        for source in sources:
+            errors = evidence.error[source.site.id]
+            if source in self._with_gaps:
+                errors = np.where(np.isnan(errors), self._levels.get(source.site, 0), errors)
+            np.maximum(largest, errors, out=largest)
         return largest
 
-    def _remember(self, evidence: Evidence, nodes: list[MatchedTensor]) -> None:
-        usual = row_medians(evidence.size)
-        peak = row_medians(evidence.peak) / self._model.normal_peak
+    def _remember(
+        self, evidence: Evidence, row_sets: dict[MatchedTensor, int], producers: list[MatchedTensor]
+    ) -> None:
+        made = [node.site.id for node in producers]
+        usual = row_medians(evidence.size[made])
+        peak = row_medians(evidence.peak[made]) / self._model.normal_peak
         sizes, reaches = usual.tolist(), np.sqrt(usual * np.fmax(usual, peak)).tolist()
-        levels = evidence.levels(self._model.one_bad_row).tolist()
-        for site in (node.site for node in nodes):
-            if sizes[site.id] > 0:
-                self._sizes[site], self._reaches[site] = sizes[site.id], reaches[site.id]
-            if levels[site.id] >= 0:
-                self._levels[site] = levels[site.id]
+        levels = evidence.levels(self._model.one_bad_row, made).tolist()
+        has_gaps = np.asarray(np.isnan(evidence.error[made]).any(axis=1)).tolist()
+        self._with_gaps = {node for node, at in row_sets.items() if has_gaps[at]}
+        for node, at in row_sets.items():
+            if sizes[at] > 0:
+                self._sizes[node.site], self._reaches[node.site] = sizes[at], reaches[at]
+            if levels[at] >= 0:
+                self._levels[node.site] = levels[at]
 
 
-def _one_element(evidence: Evidence, node: MatchedTensor) -> Matrix:
+def _one_element(evidence: Evidence, nodes: list[MatchedTensor]) -> Matrix:
     """One huge element can carry a row's whole rounding error."""
-    at, width = node.site.id, sum(block.width for block in node.match.blocks)
-    share = evidence.peak[at] / (evidence.size[at] * width**0.5)
-    return np.asarray(node.unit_roundoff * np.fmin(share, 1))
+    at = [node.site.id for node in nodes]
+    roots = _column(sum(block.width for block in node.match.blocks) ** 0.5 for node in nodes)
+    share = evidence.peak[at] / (evidence.size[at] * roots)
+    return np.asarray(_column(node.unit_roundoff for node in nodes) * np.fmin(share, 1))
 
 
-def _positions(evidence: Evidence, node: MatchedTensor) -> Floats:
+def _positions(evidence: Evidence, nodes: list[MatchedTensor]) -> Matrix:
     """Rotary angles lose precision as positions grow."""
-    tokens = evidence.token_pairs
-    return np.asarray(node.roundoff_per_position * tokens["position"] * tokens["causal"])
+    positions = evidence.token_pairs["position"] * evidence.token_pairs["causal"]
+    rates = _column(node.roundoff_per_position for node in nodes)
+    return np.asarray(rates * positions.astype(np.float32))
+
+
+def _column(values: Iterable[float]) -> Matrix:
+    return np.fromiter(values, np.float32)[:, None]
 
 
 def _cast_error(node: MatchedTensor) -> float:

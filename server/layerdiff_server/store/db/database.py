@@ -10,10 +10,13 @@ from typing import Any
 
 from sqlalchemy import (
     URL,
+    Column,
     ColumnElement,
     Connection,
     Double,
     Engine,
+    Integer,
+    LargeBinary,
     Table,
     Text,
     any_,
@@ -23,11 +26,13 @@ from sqlalchemy import (
     exc,
     func,
     literal,
+    literal_column,
     make_url,
     select,
 )
 from sqlalchemy.dialects import postgresql, sqlite
 
+from layerdiff_core.format.buffers import Bytes, read_into_new
 from layerdiff_server.errors import InvalidError, UnavailableError
 
 _WAIT_SECONDS = 30  # for a lock or a connection; after that the caller gets 503
@@ -66,6 +71,25 @@ class Database:
         if self.is_sqlite:
             return text.in_(select(func.json_each(json.dumps(values)).table_valued("value")))
         return text == any_(literal(list(values), postgresql.ARRAY(Text)))
+
+    def read_blob(
+        self, column: Column[bytes], where: ColumnElement[bool], first: int | None = None
+    ) -> Bytes | None:
+        """One row's large value, or so many of its first bytes."""
+        with self.read() as connection:
+            driver: Any = connection.connection.driver_connection
+            if not hasattr(driver, "blobopen"):  # Postgres, or Python 3.10
+                value = func.substr(column, 1, first, type_=LargeBinary) if first else column
+                return connection.scalar(select(value).where(where))
+            # A query would load all of the value, and then copy it. The transaction keeps the
+            # row's id from passing to another row.
+            connection.exec_driver_sql("BEGIN")
+            query = select(literal_column("rowid", Integer)).select_from(column.table)
+            rowid = connection.scalar(query.where(where, func.length(column) > 0))
+            if rowid is None:
+                return None
+            with driver.blobopen(column.table.name, column.name, rowid, readonly=True) as blob:
+                return read_into_new(blob.read, min(first or len(blob), len(blob)))
 
     def now(self) -> ColumnElement[float]:
         """The time on the one clock that all servers and workers share."""
@@ -132,6 +156,8 @@ def _checked(text: str | URL) -> URL:
 def _sqlite_engine(url: URL) -> Engine:
     # With no isolation level the driver starts no transaction of its own.
     arguments = {"timeout": _WAIT_SECONDS, "isolation_level": None, "check_same_thread": False}
+    # A cached statement keeps its last parameters, so each connection would hold a whole frame.
+    arguments["cached_statements"] = 0
     engine = create_engine(url, connect_args=arguments, pool_size=16, max_overflow=-1)
     event.listen(engine, "connect", _prepare_sqlite)
     return engine

@@ -48,8 +48,9 @@ class Bucket:
         with self._reporting_outages():
             self._client.put_object(Bucket=self._name, Key=self._prefix + key, Body=data)
 
-    def get(self, key: str) -> bytes:
-        if (data := self._find(key)) is not None:
+    def get(self, key: str, first: int | None = None) -> bytes:
+        """The object, or so many of its first bytes."""
+        if (data := self._find(key, first)) is not None:
             return data
         self.check()  # the refusal may have been of everything
         raise LostFrameError(
@@ -70,18 +71,19 @@ class Bucket:
             with self._reporting_outages():
                 self._read(_PROBE)
 
-    def _find(self, key: str) -> bytes | None:
+    def _find(self, key: str, first: int | None = None) -> bytes | None:
         with self._reporting_outages():
             try:
-                return self._read(key)
+                return self._read(key, first)
             except self._client.exceptions.ClientError as error:
                 # Without s3:ListBucket, S3 answers AccessDenied for a key that does not exist.
                 if error.response["Error"]["Code"] in ("NoSuchKey", "AccessDenied"):
                     return None
                 raise
 
-    def _read(self, key: str) -> bytes:
-        found = self._client.get_object(Bucket=self._name, Key=self._prefix + key)
+    def _read(self, key: str, first: int | None = None) -> bytes:
+        span = {"Range": f"bytes=0-{first - 1}"} if first else {}
+        found = self._client.get_object(Bucket=self._name, Key=self._prefix + key, **span)
         return bytes(found["Body"].read())
 
     @contextmanager

@@ -9,6 +9,7 @@ from pydantic import ConfigDict, TypeAdapter
 from sqlalchemy import ColumnElement, and_, func, select
 
 from layerdiff_core.events import Event, EventModel
+from layerdiff_core.format.buffers import Bytes
 from layerdiff_core.format.frame import Frame, FrameKey, RunInfo
 from layerdiff_core.models.api import FrameEntry, Page
 from layerdiff_server.errors import NotFoundError, UnavailableError
@@ -40,22 +41,22 @@ class StoredRun:
     def keys_with_whole_tensors(self) -> list[FrameKey]:
         return _keys(self.store, self.run, frames.c.has_whole)
 
-    def read_frame(self, key: FrameKey) -> bytes:
-        query = select(frames.c.object_key, frames.c.data).where(is_frame(self.run.pk, *key))
+    def read_frame(self, key: FrameKey, first: int | None = None) -> Bytes:
+        where = is_frame(self.run.pk, *key)
+        if data := self.store.db.read_blob(frames.c.data, where, first):
+            return data
         with self.store.db.read() as connection:
-            found = connection.execute(query).first()
-        if found is None:
+            object_key = connection.scalar(select(frames.c.object_key).where(where))
+        if object_key is None:
             raise NotFoundError(
                 f'Run "{self.run.name}" has no frame {key.seq} in stream {key.stream}. '
                 "It has not arrived, or it has been trimmed or deleted."
             )
-        if found.object_key is None:
-            return bytes(found.data)
         if self.store.bucket is None:
             raise UnavailableError(
                 f'The frames of run "{self.run.name}" are in S3. Set LAYERDIFF_S3_URL here too.'
             )
-        return self.store.bucket.get(found.object_key)
+        return self.store.bucket.get(object_key, first)
 
 
 def event_columns(frame: Frame) -> dict[str, Any]:

@@ -10,10 +10,12 @@ from sqlalchemy import Connection, Row, case, delete, func, select, true, update
 
 from layerdiff_core.events import CheckOutcome, Goodbye, ModelDescription
 from layerdiff_core.format import limits
-from layerdiff_core.format.codec import decode_frame, frame_checksum
+from layerdiff_core.format.buffers import Bytes
+from layerdiff_core.format.codec import OpenFrame, frame_checksum
 from layerdiff_core.format.frame import Frame, RunInfo
 from layerdiff_core.format.whole import check_whole_tensors
 from layerdiff_core.records import TokenFlag
+from layerdiff_core.rows import STATISTICS
 from layerdiff_server.errors import ConflictError
 from layerdiff_server.store.db.database import storable
 from layerdiff_server.store.db.schema import arrivals, failed_checks, frames, loose_objects, runs
@@ -29,9 +31,12 @@ _MOST_CALLS = 1 << 31  # that one event can claim, so that the run's total canno
 _UPLOAD_GRACE_SECONDS = 3600  # an object that no commit has claimed by then is swept
 
 
-def checked_frame(data: bytes) -> Frame:
-    """Decode all of it, so that nothing is stored that could not be read later."""
-    frame = decode_frame(data)
+def checked_frame(data: Bytes) -> Frame:
+    """Decode all of it, so that nothing is stored that could not be read later.
+
+    Its rows are `STATISTICS`, since any bytes are good sums.
+    """
+    frame = OpenFrame(data).with_rows(STATISTICS)
     for item in frame.passes:
         check_whole_tensors(item)
     return frame
@@ -40,7 +45,7 @@ def checked_frame(data: bytes) -> Frame:
 def store_frame(
     store: Store,
     frame: Frame,
-    data: bytes,
+    data: Bytes,
     *,
     imported_as: RunInfo | None = None,
     spooled_at: float | None = None,
@@ -81,14 +86,14 @@ def store_frame(
     return True
 
 
-def _upload(store: Store, frame: Frame, data: bytes) -> str:
+def _upload(store: Store, frame: Frame, data: Bytes) -> str:
     """Each attempt has a key of its own, so sweeping a failed one never touches a stored frame."""
     assert store.bucket
     key = f"{frame.run.id}/{frame.stream.id}-{frame.seq}-{secrets.token_hex(4)}.ldf"
     with store.db.write() as connection:
         due_at = store.db.now() + _UPLOAD_GRACE_SECONDS
         connection.execute(loose_objects.insert().values(object_key=key, due_at=due_at))
-    store.bucket.put(key, data)
+    store.bucket.put(key, bytes(data))
     return key
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import ColumnElement, Connection, and_, func, select, true
 
+from layerdiff_core.format.buffers import Bytes
 from layerdiff_core.format.codec import decode_frame, encode_frame
 from layerdiff_core.format.frame import FrameKey
 from layerdiff_server.errors import NotFoundError, SupersededError
@@ -63,13 +64,14 @@ class SelectedRun(StoredRun):
                 self._open(connection, stream, {key for key in keys if key.stream == stream})
         return sorted(keys | self._described)
 
-    def read_frame(self, key: FrameKey) -> bytes:
+    def read_frame(self, key: FrameKey, first: int | None = None) -> Bytes:
+        is_beside = key in self._described or key in self._evidence
+        is_changed = is_beside or key in self._straddling or self._resuming.get(key)
         try:
-            data = super().read_frame(key)
+            data = super().read_frame(key, None if is_changed else first)
         except NotFoundError:
             raise SupersededError("The run was trimmed while it was read. Try again.") from None
-        is_beside = key in self._described or key in self._evidence
-        if not (is_beside or key in self._straddling or self._resuming.get(key)):
+        if not is_changed:
             return data
         frame = decode_frame(data)
         frame.resumes_at = max(frame.resumes_at, self._resuming.get(key, 0))
