@@ -1,7 +1,7 @@
 """How the tape reads a tensor of each shape and dtype. `shapes` has the rule."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import prod
 
 import torch
@@ -12,7 +12,7 @@ from layerdiff.capture.model.parallel import Sharding, Stripe
 from layerdiff.capture.trace.shapes import TOKENS, Axis, RowSplit, Subset, bounded_rows, split_rows
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False)
 class TensorView:
     """Made only through caches, so that logs of views compare by identity."""
 
@@ -24,11 +24,11 @@ class TensorView:
     logits: bool
     is_plain: bool  # nothing to do but summarize it as it lies
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return not (self.dtype.is_floating_point or self.dtype.is_complex)
 
-    @property
+    @cached_property
     def widths(self) -> tuple[int, ...]:
         """Of each summary taken: the whole row's, then its segments'."""
         segments = self.sharding.segments if self.sharding else ()

@@ -35,9 +35,6 @@ typedef void (*Task)(int64_t begin, int64_t end, void *job);
 extern int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, Task task, void *job);
 
 /* A large job runs without the interpreter lock, on torch's threads where those are offered. */
-static inline bool is_large(const Job *job) {
-    return job->rows * (job->stop - job->start) >= 1 << 16;
-}
 void run_job(Job *job);
 
 /* results.c */
@@ -45,7 +42,7 @@ void run_job(Job *job);
 typedef struct {
     PyObject *bytes; /* a bytearray with room for `capacity` items */
     char *items;
-    Py_ssize_t item_size, count, capacity;
+    Py_ssize_t item_size, count, capacity, writers;
 } Table;
 
 typedef struct {

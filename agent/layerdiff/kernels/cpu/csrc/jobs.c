@@ -3,7 +3,7 @@
 
 int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, Task task, void *job);
 
-enum { ELEMENTS_PER_THREAD = 1 << 15 };
+enum { LARGE_JOB = 1 << 16, ELEMENTS_PER_THREAD = 1 << 15 };
 
 static void run_rows(int64_t begin, int64_t end, void *context) {
     const Job *job = context;
@@ -23,7 +23,7 @@ static void run_rows(int64_t begin, int64_t end, void *context) {
 }
 
 void run_job(Job *job) {
-    if (!is_large(job)) {
+    if (job->rows * (job->stop - job->start) < LARGE_JOB) {
         run_rows(0, job->rows, job);
         return;
     }

@@ -1,7 +1,7 @@
 /* The growing tables that one pass's summaries are written to. */
 #include "binding.h"
 
-#include <string.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -16,6 +16,15 @@ static void ask_for_huge_pages(char *start, size_t size) {
 #endif
 }
 
+/* A large job writes without the interpreter lock, and the table must not move meanwhile. */
+static void wait_for_writers(const Table *table) {
+    while (table->writers) {
+        Py_BEGIN_ALLOW_THREADS
+        sched_yield();
+        Py_END_ALLOW_THREADS
+    }
+}
+
 static bool resize(Table *table, Py_ssize_t capacity) {
     if (!table->bytes && !(table->bytes = PyByteArray_FromStringAndSize(NULL, 0))) return false;
     if (capacity > PY_SSIZE_T_MAX / table->item_size) return PyErr_NoMemory(), false;
@@ -26,27 +35,20 @@ static bool resize(Table *table, Py_ssize_t capacity) {
 }
 
 static char *make_room(Table *table, Py_ssize_t count) {
+    wait_for_writers(table);
     Py_ssize_t needed = table->count + count;
     if (needed > table->capacity && !resize(table, needed + needed / 2)) return NULL;
     return table->items + table->count * table->item_size;
 }
 
 Py_ssize_t append_results(Table *table, Job *job) {
-    if (!is_large(job)) {
-        if (!(job->results = make_room(table, job->rows))) return -1;
-        run_job(job);
-    } else {
-        /* Without the lock another thread could move the table, so the job writes elsewhere. */
-        if (!(job->results = PyMem_Calloc(job->rows, table->item_size)))
-            return PyErr_NoMemory(), -1;
-        run_job(job);
-        char *place = make_room(table, job->rows);
-        if (place) memcpy(place, job->results, job->rows * table->item_size);
-        PyMem_Free(job->results);
-        if (!place) return -1;
-    }
+    if (!(job->results = make_room(table, job->rows))) return -1;
+    Py_ssize_t first = table->count;
     table->count += job->rows;
-    return table->count - job->rows;
+    table->writers++;
+    run_job(job);
+    table->writers--;
+    return first;
 }
 
 static PyObject *add_job(Table *table, Job job, PyObject *const *args, Py_ssize_t count) {
@@ -87,7 +89,11 @@ static PyObject *reserve_rows(Results *self, PyObject *count) {
 static PyObject *reserve_top(Results *self, PyObject *count) { return reserve(&self->top, count); }
 
 static PyObject *take(Results *self, PyObject *unused) {
-    if (!resize(&self->rows, self->rows.count) || !resize(&self->top, self->top.count)) return NULL;
+    Table *tables[] = {&self->rows, &self->top};
+    for (int i = 0; i < 2; i++) {
+        wait_for_writers(tables[i]);
+        if (!resize(tables[i], tables[i]->count)) return NULL;
+    }
     return PyTuple_Pack(2, self->rows.bytes, self->top.bytes);
 }
 
