@@ -1,10 +1,12 @@
 """How long a comparison takes in a running server, and how much memory the server needs for it.
 
-    python -m benchmarks.compare [TOKENS ...]
+    python -m benchmarks.compare [--one-sequence] [TOKENS ...]
 
 The runs are real: float32 against bfloat16 with a planted fault, recorded by the agent. Beyond 96
 tokens the model has SmolLM2's modules with narrow random weights, which gives as many summaries
-in far less time. Each token takes about 170 KB of disk.
+in far less time. Each token takes about 140 KB of disk.
+
+With --one-sequence, a model with two layers and a sliding window is fed a single sequence.
 """
 
 import argparse
@@ -19,23 +21,24 @@ from pathlib import Path
 
 from tests.support.servers import Server
 
-FAULTY = "model.layers.14.mlp.up_proj"
+FAULTY = "model.layers.1.mlp.up_proj"
 SHORT, SEQUENCE = 96, 500
 
 
 def main(arguments: Sequence[str] = ()) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tokens", nargs="*", type=int, default=[SHORT, 10_000])
+    parser.add_argument("--one-sequence", action="store_true")
     parser.add_argument("--record", help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
     if options.record:
-        _serve(options.tokens[0], options.record)
+        _serve(options.tokens[0], options.record, options.one_sequence)
         return
     print("| Tokens | Seconds | The server's peak memory |\n|---|---|---|")
     for tokens in options.tokens:
         with tempfile.TemporaryDirectory() as folder, Server(Path(folder) / "store") as server:
             for dtype in ("float32", "bfloat16"):
-                _record(server, Path(folder), tokens, dtype)
+                _record(server, Path(folder), tokens, dtype, options.one_sequence)
             repeats = 9 if tokens == SHORT else 1
             seconds = statistics.median(_seconds(server, tokens, n) for n in range(repeats))
             status = Path(f"/proc/{server.process.pid}/status").read_text()  # Linux only
@@ -43,26 +46,33 @@ def main(arguments: Sequence[str] = ()) -> None:
             print(f"| {tokens:,} | {seconds:.2f} | {megabytes:.0f} MB |", flush=True)
 
 
-def _record(server: Server, folder: Path, tokens: int, dtype: str) -> None:
+def _record(server: Server, folder: Path, tokens: int, dtype: str, one_sequence: bool) -> None:
     variables = {"LAYERDIFF_ENABLE": "1", "LAYERDIFF_RUN": dtype, "LAYERDIFF_DIR": str(folder)}
     command = [sys.executable, "-m", "benchmarks.compare", str(tokens), "--record", dtype]
+    command += ["--one-sequence"] * one_sequence
     done = subprocess.run(command, env=os.environ | server.env | variables, capture_output=True)
     if done.returncode:
         raise SystemExit(f"Recording failed:\n{done.stderr.decode()}")
 
 
-def _serve(tokens: int, dtype: str) -> None:
+def _serve(tokens: int, dtype: str, one_sequence: bool) -> None:
     import torch
 
     from benchmarks import workload
     from layerdiff import dumper
 
     torch.manual_seed(0)
-    model = workload.load_model() if tokens == SHORT else workload.narrow_model()
+    if one_sequence:
+        model = workload.windowed_model()
+    else:
+        model = workload.load_model() if tokens == SHORT else workload.narrow_model()
     if dtype != "float32":
         frequencies = model.model.rotary_emb.inv_freq
         model.to(getattr(torch, dtype)).model.rotary_emb.inv_freq = frequencies
         model.get_submodule(FAULTY).register_forward_hook(lambda _, args, out: out * 1.2)
+    if one_sequence:
+        workload.serve(model, [SEQUENCE] * (tokens // SEQUENCE), lambda: dumper.flush(timeout=60))
+        return
     for start in range(0, tokens, SEQUENCE):
         length = min(SEQUENCE, tokens - start)
         workload.serve(model, [64] + [1] * 32 if tokens == SHORT else [length])

@@ -1,12 +1,13 @@
-"""What `LAYERDIFF_SAMPLE=1%` costs real vLLM on a CPU, compiled and in bfloat16.
+"""What `LAYERDIFF_SAMPLE=1%` costs real vLLM on a CPU, compiled.
 
-    python -m benchmarks.engine [--pairs N] [--venv VENV] [--cache FOLDER]
+    python -m benchmarks.engine [--pairs N] [--dtype DTYPE] [--venv VENV] [--cache FOLDER]
 
 The probes are compiled in, so each side is an engine of its own. They take turns to serve the
-same requests. `make test-vllm` makes the environment.
+same requests, of which exactly one in a hundred is sampled. `make test-vllm` makes the environment.
 """
 
 import argparse
+import json
 import os
 import random
 import statistics
@@ -22,16 +23,24 @@ REQUESTS, PROMPT, ANSWER = 8, 32, 16  # in each turn
 _TOOK = "took "
 
 
-def serve() -> None:
-    """In vLLM's environment: one turn for each seed on standard input."""
+def prompt(number: int) -> list[int]:
+    from layerdiff.capture.state.sampling import is_sampled
+
+    draw = random.Random(number).choices
+    while is_sampled(ids := draw(range(40_000), k=PROMPT), 0.01) != (number % 100 == 99):
+        pass
+    return ids
+
+
+def serve(dtype: str) -> None:
+    """In vLLM's environment: one turn for each list of prompts on standard input."""
     from vllm import LLM, SamplingParams
 
     sizes = {"max_model_len": 256, "max_num_seqs": REQUESTS, "max_num_batched_tokens": 256}
-    llm = LLM(MODEL, dtype="bfloat16", kernel_config={"enable_jit_warmup": False}, **sizes)
+    llm = LLM(MODEL, dtype=dtype, kernel_config={"enable_jit_warmup": False}, **sizes)
     sampling = SamplingParams(max_tokens=ANSWER, temperature=0, ignore_eos=True)
     for line in sys.stdin:
-        draw = random.Random(line).choices
-        prompts = [{"prompt_token_ids": draw(range(40_000), k=PROMPT)} for _ in range(REQUESTS)]
+        prompts = [{"prompt_token_ids": ids} for ids in json.loads(line)]
         started = time.perf_counter()
         llm.generate(prompts, sampling, use_tqdm=False)
         if "LAYERDIFF_SAMPLE" in os.environ:  # or it would write during the other engine's turn
@@ -41,7 +50,7 @@ def serve() -> None:
 
 def turn(engine: subprocess.Popen[str], seed: int) -> float:
     assert engine.stdin and engine.stdout
-    print(seed, file=engine.stdin, flush=True)
+    print([prompt(seed * REQUESTS + n) for n in range(REQUESTS)], file=engine.stdin, flush=True)
     for line in engine.stdout:
         if line.startswith(_TOOK):
             return float(line.removeprefix(_TOOK))
@@ -52,8 +61,11 @@ def main() -> None:
     from tests.engines.serving import environment, passes_of
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--pairs", type=int, default=80)
-    parser.add_argument("--venv", type=Path, default=Path(".venv-vllm-0.32.0"))
+    parser.add_argument("--pairs", type=int, default=100)
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument(
+        "--venv", type=Path, default=max(Path().glob(".venv-vllm-*"), default=Path(".venv-vllm"))
+    )
     parser.add_argument("--cache", help="keep vLLM's compiled graphs here")
     options = parser.parse_args()
     if not (python := options.venv / "bin/python").exists():
@@ -66,7 +78,7 @@ def main() -> None:
         plain, watched = (
             stack.enter_context(
                 subprocess.Popen(
-                    [python, __file__, "--serve"],
+                    [python, __file__, "--serve", options.dtype],
                     env=environment(folder / "store", "sampled", **shared, **own),
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
@@ -76,7 +88,7 @@ def main() -> None:
             for own in ({"LAYERDIFF_ENABLE": "0"}, {"LAYERDIFF_SAMPLE": "1%"})
         )
         seconds: dict[object, list[float]] = {plain: [], watched: []}
-        for seed in range(-2, options.pairs):  # two to warm up
+        for seed in range(-2, options.pairs):  # two to warm up, with one request that is sampled
             for engine in (plain, watched) if seed % 2 else (watched, plain):
                 seconds[engine] += [turn(engine, seed)] * (seed >= 0)
         recorded = {
@@ -89,9 +101,9 @@ def main() -> None:
     total = sum(seconds[watched]) / sum(seconds[plain])
     print(
         f"{total:.3f}× in all, of {sum(seconds[plain]):.0f} s; median {median:.3f}× (quartiles "
-        f"{low:.3f} to {high:.3f}); {len(recorded)} of {REQUESTS * options.pairs} requests recorded"
+        f"{low:.3f} to {high:.3f}); {len(recorded) - 1} of {REQUESTS * options.pairs} recorded"
     )
 
 
 if __name__ == "__main__":
-    serve() if sys.argv[1:] == ["--serve"] else main()
+    serve(sys.argv[2]) if sys.argv[1:2] == ["--serve"] else main()

@@ -44,6 +44,13 @@ def slowdown(passes: list[int], pairs: int, *, recorded: bool = True) -> str:
     return f"{ratio}; {size / tokens / 1000:.1f} KB a token" if recorded else str(ratio)
 
 
+def half_precision_bytes(pairs: int) -> str:
+    model = workload.load_model().bfloat16()
+    workload.serve(model, PREFILL)
+    dumper.flush()
+    return f"{_spooled_bytes(sum(PREFILL)) / sum(PREFILL) / 1000:.1f} KB"
+
+
 def muted(pairs: int) -> str:
     dumper.override_enable(False)
     return slowdown(DECODE, pairs, recorded=False)
@@ -88,6 +95,7 @@ _NO_NATIVE = {"LAYERDIFF_KERNEL": "torch"}
 MEASUREMENTS = {
     "decode": Measurement("48-token prefill and 32 decode steps", lambda n: slowdown(DECODE, n)),
     "prefill": Measurement("512-token prefill", lambda n: slowdown(PREFILL, n)),
+    "bytes": Measurement("Bytes a token of that prefill in bfloat16", half_precision_bytes),
     "torch-decode": Measurement(
         "Prefill and decode, no native kernel", lambda n: slowdown(DECODE, n), _NO_NATIVE
     ),

@@ -39,6 +39,14 @@ def narrow_model() -> Any:
     return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
 
 
+def windowed_model() -> Any:
+    """A small one whose passes cost the same however long the sequence is."""
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 512}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "sliding_window": 64}
+    config = AutoConfig.for_model("mistral", **sizes, **heads)
+    return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+
+
 @torch.inference_mode()
 def serve(model: Any, passes: list[int], after_pass: Callable[[], object] = lambda: None) -> None:
     ids = torch.randint(model.config.vocab_size, (1, sum(passes)))

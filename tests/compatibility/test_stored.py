@@ -4,6 +4,8 @@ import gzip
 import shutil
 from pathlib import Path
 
+import pytest
+
 from layerdiff_client import Client
 from layerdiff_server.services import Services
 from layerdiff_server.store.store import Store
@@ -50,12 +52,21 @@ def test_an_exported_run_of_the_first_format_imports(api):
     assert api.ok("GET", "runs/rich/tensors", project="other")["total"] == 2
 
 
-def test_a_spool_of_the_first_format_is_taken_in(tmp_path, monkeypatch):
+@pytest.mark.parametrize("spool", ["spool-1", "spool-2"])
+def test_a_spool_of_each_format_is_taken_in(tmp_path, monkeypatch, spool):
     """The agent's own frames of a small Llama: in bfloat16, one projection's output is doubled."""
-    shutil.copytree(STORED / "spool-1", tmp_path / "old" / "spool")
+    shutil.copytree(STORED / spool, tmp_path / "old" / "spool")
     monkeypatch.setenv("LAYERDIFF_DIR", str(tmp_path / "old"))
     with Client() as client:
         report = client.compare("float32", "bfloat16")
         assert client.tensors("bfloat16")
     assert [culprit.module for culprit in report.culprits] == ["model.layers.0.mlp.up_proj"]
     assert report.coverage.tokens_compared == 6
+
+
+def test_an_older_agent_still_streams_and_its_runs_compare_with_newer_ones(api):
+    for path in sorted(STORED.glob("spool-?/*/*.ldf")):
+        assert api.post("/api/v1/frames", content=path.read_bytes()).is_success
+    runs = api.ok("GET", "runs")["items"]
+    first, second = (run["id"] for run in runs if run["name"] == "bfloat16")
+    assert api.ok("GET", "compare", baseline=first, candidate=second)["verdict"] == "identical"

@@ -1,5 +1,6 @@
 import json
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ import torch
 from layerdiff import isolate
 from layerdiff.capture.state import git
 from tests.support import tiny_models as tiny
+from tests.support.synthetic import synthetic_frames
 
 IDS = torch.cat([tiny.ids(24), tiny.ids(24, seed=1)])
 
@@ -91,6 +93,18 @@ def test_a_run_knows_its_commit(record, layerdiff, tmp_path):
     head = subprocess.check_output(["git", "rev-parse", "HEAD"], text=True)[:8]
     assert f"{head} on trunk, dirty" in layerdiff("runs").out
     assert f"{head} on trunk, dirty" in layerdiff("compare", "run", "run").out
+
+
+def test_our_own_command_does_not_tell_the_commit(tmp_path, monkeypatch):
+    (tmp_path / "checkout" / ".git").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(git, "_state_of", lambda folder: folder.name)
+    monkeypatch.setattr(sys, "argv", [str(tmp_path / "checkout" / ".venv" / "bin" / "program")])
+    run = next(synthetic_frames("run")).run
+    monkeypatch.setitem(sys.modules, "layerdiff_cli", object())
+    assert git.with_git_state(run).git is None
+    monkeypatch.delitem(sys.modules, "layerdiff_cli")
+    assert git.with_git_state(run).git == "checkout"
 
 
 @pytest.mark.slow

@@ -37,6 +37,13 @@ def test_it_fits_and_keeps_what_matters(verdict, most, width):
         assert "Next: layerdiff isolate" in text
 
 
+def test_an_output_with_nan_is_not_said_to_agree():
+    report = wordy("regression")
+    report.layers[0].module, report.layers[0].nonfinite_rows = report.output.module, 2
+    text = render.brief(report, link=LINK, width=100)
+    assert "Output: NaN or Inf at 2 positions." in text and "same top token" not in text
+
+
 def test_every_finding_is_at_least_counted():
     report = wordy("regression")
     report.findings = [

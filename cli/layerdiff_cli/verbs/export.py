@@ -35,7 +35,8 @@ def run(args: argparse.Namespace) -> int:
     if counts:
         kept = (
             f" It kept every module for {counts[0]:,} of {counts[1]:,} tokens, and the "
-            "log-probabilities of all. A fault that touches only the others will not show."
+            "log-probabilities of all. A fault that touches only the others may not show, "
+            "and names no module."
         )
     notify(f'Wrote "{chosen.name}" to {path}.{kept}')  # standard output may be the file
     return 0

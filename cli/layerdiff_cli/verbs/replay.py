@@ -10,6 +10,7 @@ from layerdiff_cli.common import above_zero, add_project, emit, open_client
 from layerdiff_cli.progress import ProgressBar
 from layerdiff_core.config.typed_text import parse_integer
 from layerdiff_core.notices import notify
+from layerdiff_core.render.numbers import counted
 
 SUFFIX = "-replay"
 
@@ -76,8 +77,8 @@ def run(args: argparse.Namespace) -> int:
                 made.append(baselines.noise_run(made[0], control, sequences, progress))
         with open_client(args) as client:
             store_frames(client, (path for each in made for path in each.frames))
-    tokens = sum(script.tokens for script in scripts)
-    emit(f'Replayed {tokens} tokens of {len(scripts)} sequences as "{name}". Next:')
+    tokens = counted(sum(script.tokens for script in scripts), "token")
+    emit(f'Replayed {tokens} of {counted(len(scripts), "sequence")} as "{name}". Next:')
     project = ["--project", args.project] if args.project else []
     emit("  " + shlex.join(["layerdiff", "compare", name, args.run, *project]))
     return 0

@@ -36,9 +36,9 @@ def thinned_archive(run: RunInfo, frames: Callable[[], Iterable[Frame]], size: i
             anchors[item.root] = min(name, anchors.get(item.root, name))
     always = np.array(list(anchors.values()), np.uint64)
     ordered = sorted(costs)
-    # A row takes a little less room in a file than in memory, so this many is too many.
+    # In a file a row takes over a third of its room in memory, so this many is too many.
     high = min(
-        int(np.searchsorted(np.cumsum([costs[n] for n in ordered]), 2 * size)) + 1, len(costs)
+        int(np.searchsorted(np.cumsum([costs[n] for n in ordered]), 3 * size)) + 1, len(costs)
     )
     if not high:
         raise LayerdiffError(f'Run "{run.name}" has no rows of tokens, so it cannot be thinned.')

@@ -118,6 +118,10 @@ def _output(report: Report) -> str:
         return str(proven[0])
     if (output := report.output) is None:
         return ""
+    if spoiled := sum(
+        each.nonfinite_rows for each in report.layers if each.module == output.module
+    ):
+        return f"Output: NaN or Inf at {counted(spoiled, 'position')}."
     words = (
         f"Output: the same top token at {percent(output.top1_agreement)} of "
         f"{counted(output.tokens, 'position')}, mean KL {output_value(output, 'kl_mean')}"

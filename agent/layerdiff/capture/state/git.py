@@ -20,8 +20,10 @@ _BRANCH_VARIABLES = ("GITHUB_HEAD_REF", "GITHUB_REF_NAME", "CI_COMMIT_REF_NAME",
 
 def with_git_state(run: RunInfo) -> RunInfo:
     """Add the state of the checkout that holds the working folder or the script, if any does."""
+    # Our own command is no part of the user's code, though it may be installed in its checkout.
+    script = sys.argv[:1] if "layerdiff_cli" not in sys.modules else []
     with suppress(OSError, ValidationError):
-        for start in (Path.cwd(), Path(*sys.argv[:1]).absolute()):
+        for start in (Path.cwd(), Path(*script).absolute()):
             for folder in (start, *start.parents):
                 if (folder / ".git").exists():
                     return run.model_copy(update={"git": _state_of(folder)})
