@@ -113,3 +113,19 @@ def test_rows_are_read_once_though_no_two_frames_fit_the_cache(monkeypatch):
     runs = synthetic_frames("a", **shape), synthetic_frames("b", fault="layers.2", **shape)
     assert [c.module for c in compare(*map(Counted, runs)).culprits] == ["layers.2"]
     assert list(whole_reads.values()) == [1] * 12
+
+
+@pytest.mark.parametrize(
+    ("frames", "sizes"),
+    [
+        ([500, 500], [250] * 4),
+        ([1, 500], [250, 251]),
+        ([90] * 9, [360, 360, 90]),
+        ([300, 300, 1000], [300, 300, 333, 333, 334]),
+        ([], []),
+    ],
+)
+def test_chunks_end_with_frames_and_none_but_the_last_is_tiny(frames, sizes):
+    chunks = alignment._chunks(np.cumsum([0, *frames]).tolist(), 400)
+    assert [len(chunk) for chunk in chunks] == sizes
+    assert [n for chunk in chunks for n in chunk] == list(range(sum(frames)))

@@ -1,5 +1,6 @@
 """One candidate run laid against the baseline, chunk by chunk, as its frames arrive."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import pairwise
@@ -151,6 +152,9 @@ def _chunks(frames: list[int], size: int) -> list[range]:
     cuts = [0]
     for start, stop in pairwise(frames):
         if stop - cuts[-1] > size:
-            pieces = -((start - stop) // size)
-            cuts += [start + (stop - start) * n // pieces for n in range(start == cuts[-1], pieces)]
+            if start - cuts[-1] > size // 2:  # sites are matched badly on a few tokens
+                cuts.append(start)
+            first, count = cuts[-1], stop - cuts[-1]
+            pieces = math.ceil(count / size)
+            cuts += [first + count * n // pieces for n in range(1, pieces)]
     return [range(*span) for span in pairwise([*cuts, frames[-1]]) if span[0] < span[1]]

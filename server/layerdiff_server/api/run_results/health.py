@@ -5,10 +5,11 @@ from contextlib import suppress
 
 from layerdiff_analysis.read.mishaps import Mishaps
 from layerdiff_analysis.verdict.health import health_reasons
-from layerdiff_core.format.codec import decode_frame
+from layerdiff_core.format.codec import OpenFrame
 from layerdiff_core.format.frame import Frame, FrameKey
 from layerdiff_core.models.report import HealthFinding
 from layerdiff_core.models.verdict import Reason
+from layerdiff_core.rows import STATISTICS
 from layerdiff_server.errors import SupersededError
 from layerdiff_server.store.runs.runs import RunRecord
 from layerdiff_server.store.runs.selection import SelectedRun
@@ -36,7 +37,7 @@ class HealthWatch:
             for key in source.chosen_keys():
                 if key not in self._read:
                     with suppress(SupersededError):  # it has just been trimmed
-                        self._add(decode_frame(source.read_frame(key)))
+                        self._add(OpenFrame(source.read_frame(key)).with_rows(STATISTICS))
                     self._read.add(key)
             self._end, self._read = max(self._end, run.end), set()
             findings = self._scan.findings()

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from sqlalchemy import select, update
 
-from layerdiff_core.format.codec import decode_frame
+from layerdiff_core.format.codec import OpenFrame
 from layerdiff_core.format.frame import Frame
+from layerdiff_core.rows import STATISTICS
 from layerdiff_server.errors import LostFrameError, NotFoundError
 from layerdiff_server.store.db.schema import runs
 from layerdiff_server.store.runs.frames import StoredRun
@@ -51,7 +52,9 @@ def screen_next(store: Store) -> bool:
     source, modules = StoredRun(store, RunRecord.of(row)), list[str]()
     for key in source.frame_keys():
         with suppress(LostFrameError, NotFoundError):
-            modules = joined(modules, nonfinite_modules(decode_frame(source.read_frame(key))))
+            modules = joined(
+                modules, nonfinite_modules(OpenFrame(source.read_frame(key)).with_rows(STATISTICS))
+            )
     with store.db.write() as connection:
         connection.execute(
             update(runs).where(runs.c.pk == row.pk, unknown).values(nonfinite=json.dumps(modules))

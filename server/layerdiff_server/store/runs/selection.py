@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import ColumnElement, Connection, and_, func, select, true
 
+from layerdiff_analysis.read.source import read_index
 from layerdiff_core.format.buffers import Bytes
 from layerdiff_core.format.codec import decode_frame, encode_frame
 from layerdiff_core.format.frame import FrameKey
@@ -49,7 +50,7 @@ class SelectedRun(StoredRun):
     def has_passes(self) -> bool:
         """Whether any chosen frame has one."""
         keys = self.chosen_keys()
-        return any(decode_frame(self.read_frame(key)).passes for key in keys)
+        return any(read_index(self, key).frame.passes for key in keys)
 
     def frame_keys(self) -> list[FrameKey]:
         keys = set(self.chosen_keys())
