@@ -80,11 +80,15 @@ def test_attention_that_half_precision_breaks_is_named(record):
     assert culprit.module == "model.layers.2.self_attn" and "large_scores" in culprit.signs
 
 
-def test_a_decoder_inherits_from_an_encoder_that_was_compared_in_another_chunk(record, monkeypatch):
+@pytest.mark.parametrize("spoiled", [24, 1])  # the encoder's first tokens
+def test_a_decoder_inherits_from_an_encoder_that_was_compared_in_another_chunk(
+    record, monkeypatch, spoiled
+):
     monkeypatch.setattr(alignment, "CHUNK_CELLS", 1)
     model, source, target = tiny.t5(), tiny.ids(24), tiny.ids(16, seed=3)
     baseline = record(lambda: model(source, decoder_input_ids=target))
-    tiny.alter(model, "encoder.final_layer_norm", lambda out: out + 0.05 * torch.randn_like(out))
+    size = 0.05 * (torch.arange(24) < spoiled)[:, None]
+    tiny.alter(model, "encoder.final_layer_norm", lambda out: out + size * torch.randn_like(out))
     report = compare(baseline, record(lambda: model(source, decoder_input_ids=target)))
     assert [culprit.module for culprit in report.culprits] == ["encoder.final_layer_norm"]
 

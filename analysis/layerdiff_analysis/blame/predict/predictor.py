@@ -24,6 +24,7 @@ class Predictor:
         self._sizes: dict[TensorSite, float] = {}  # the usual RMS
         self._reaches: dict[TensorSite, float] = {}  # a size that also weighs outliers
         self._levels: dict[TensorSite, float] = {}  # the error handed to tokens that have no row
+        self._open_levels: dict[int, dict[TensorSite, float]] = {}  # of the latest request
         self._with_gaps: set[MatchedTensor] = set()  # some tokens of the chunk have no row there
         self._operands: dict[MatchedTensor, list[TensorSite]] = {}
 
@@ -171,11 +172,16 @@ class Predictor:
         levels = evidence.levels(self._model.one_bad_row, made).tolist()
         has_gaps = np.asarray(np.isnan(evidence.error[made]).any(axis=1)).tolist()
         self._with_gaps = {node for node, at in row_sets.items() if has_gaps[at]}
+        # A sequence that is cut into chunks hands on the largest level among them.
+        first, last = evidence.token_pairs["request"][[0, -1]].tolist()
+        earlier = self._open_levels.get(first, {})
+        own = {node.site: levels[at] for node, at in row_sets.items() if levels[at] >= 0}
+        joined = earlier | {site: max(level, earlier.get(site, 0)) for site, level in own.items()}
+        self._levels |= joined
+        self._open_levels = {last: joined if first == last else own}
         for node, at in row_sets.items():
             if sizes[at] > 0:
                 self._sizes[node.site], self._reaches[node.site] = sizes[at], reaches[at]
-            if levels[at] >= 0:
-                self._levels[node.site] = levels[at]
 
 
 def _one_element(evidence: Evidence, nodes: list[MatchedTensor]) -> Matrix:
