@@ -14,8 +14,12 @@ CHECKS = [
     functools.partial(perturb, mode="bit_noise"),
 ]
 CASES = [
-    pytest.param(name, dtype, marks=() if dtype == "bfloat16" else pytest.mark.slow)
-    for dtype in ("bfloat16", "float16", "float32")
+    pytest.param(name, dtype, marks=marks)
+    for dtype, marks in (
+        ("bfloat16", ()),
+        ("float16", pytest.mark.slow),
+        ("float32", pytest.mark.sweep),
+    )
     for name in NAMES
 ]
 

@@ -181,7 +181,8 @@ def either(inputs):
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param({}, marks=slow),
+        # With all eight bits, its sums really saturate on a processor that lacks VNNI.
+        pytest.param({"reduce_range": True}, marks=slow),
         pytest.param({"per_channel": True, "reduce_range": True}, marks=sweep),
     ],
 )
@@ -200,9 +201,9 @@ def test_onnx_runtimes_int8(options, tmp_path):
         return array * np.float32(16) if name.endswith("_scale") else array
 
     spoiled = files.alter(int8, tmp_path / "spoiled.onnx", "layers.1/mlp/down_proj", coarser)
-    assert blamed(sign_off(record_onnx(path), record_onnx(spoiled), either(inputs))) == [
-        f"model.{BROKEN}"
-    ]
+    for baseline in (record_onnx(path), model):
+        report = sign_off(baseline, record_onnx(spoiled), either(inputs))
+        assert blamed(report) == [f"model.{BROKEN}"]
 
 
 SCRIPT = """

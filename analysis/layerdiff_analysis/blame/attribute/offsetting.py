@@ -3,6 +3,8 @@
 The child's output differs, the parent's own code makes up for it, and the parent's output is right.
 """
 
+from collections.abc import Collection
+
 import numpy as np
 
 from layerdiff_analysis.align.graph import MatchedTensor
@@ -12,8 +14,13 @@ from layerdiff_analysis.medians import finite_median
 from layerdiff_analysis.read.sites import CallInfo
 
 
-def offsetting_parents(expected: Expected, sums: Sums, regrouped: set[CallInfo]) -> set[CallInfo]:
-    """`regrouped` holds the parents whose children are not the same in both runs."""
+def offsetting_parents(
+    expected: Expected, sums: Sums, regrouped: set[CallInfo], grafted: Collection[str]
+) -> set[CallInfo]:
+    """`regrouped` holds the parents whose children are not the same in both runs.
+
+    A parent that was handed a `grafted` site's tensor is right whatever that child returned.
+    """
     evidence, errors, vanishes = expected.evidence, expected.error_medians, expected.model.vanishes
     found: set[CallInfo] = set()
 
@@ -30,6 +37,8 @@ def offsetting_parents(expected: Expected, sums: Sums, regrouped: set[CallInfo])
             factor = abs(terms.get(child.site, call in regrouped and child.width == node.width))
             is_far = errors[child.site.id] > vanishes * errors[node.site.id]
             if not (factor and is_far and child.site.main and child.site.call.parent is call):
+                continue
+            if any(twin.key in grafted for twin in (child.site, *child.site.twins)):
                 continue
             if factor * absolute(child) > vanishes * absolute(node) and _is_healthy(node, expected):
                 found.add(call)

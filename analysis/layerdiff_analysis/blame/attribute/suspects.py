@@ -77,7 +77,8 @@ def assign_blame(given: BlameInput, expected: Expected) -> Blame:
 def _blame(given: BlameInput, expected: Expected, after_fault: bool) -> Blame:
     detector = Detector(expected, given.floor, given.false_alarm_rate, not given.grafting)
     blame = Blame(detector, weights=given.weights)
-    blame.offsetting = offsetting_parents(expected, given.sums, given.regrouped)
+    grafted = set(given.grafting.sites if given.grafting else ())
+    blame.offsetting = offsetting_parents(expected, given.sums, given.regrouped, grafted)
     changed = _changed_weights(given)
     found: dict[str, Suspect] = {}
     for node in given.nodes:
