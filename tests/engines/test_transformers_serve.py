@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -51,7 +52,9 @@ def test_it_matches_the_same_model_called_directly(store, traffic, zoo_ids):
 def test_every_request_survives_sigterm_and_nothing_else_is_recorded(store, traffic):
     run, answers, batching = traffic
     passes = passes_of(store, run)
-    fed = positions_by_request(passes).values()
+    # If the requests arrive so, spare rows of logits copy a real one, and then none has a name.
+    named = [replace(p, tokens=p.tokens[p.tokens["id"] >= 0]) for p in passes]
+    fed = positions_by_request(named).values()
     starts = [0, 0, 0, BLOCK if batching else 0]
     expected = [
         list(range(start, answer["usage"]["total_tokens"] - 1))
