@@ -65,5 +65,5 @@ def prepare_to_compare() -> None:
     if platform.libc_ver()[0] == "glibc":
         # By default glibc keeps freed blocks of up to 32 MB, such as frames, for each thread.
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 8 << 20)
