@@ -156,6 +156,12 @@ class Comparison:
         self._candidate.catch_up()
         self.alignment.release()
 
+    def finish(self, ending: Ending = "unknown") -> Report:
+        """Compare all that has arrived and give the report, for a caller that wants no tiles."""
+        for _ in self.advance():
+            pass
+        return self.report(ending)
+
     def is_current(self) -> bool:
         """Whether `advance` can go on from here. If not, make a new comparison."""
         if self._pipeline is None:

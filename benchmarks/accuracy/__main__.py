@@ -32,9 +32,7 @@ class Judged(NamedTuple):
 def judge(pair: Pair, folder: Path, model: NoiseModel = NOISE, keep: bool = False) -> Judged:
     baseline, candidate = pair
     comparison = Comparison(baseline.recorded(folder), candidate.recorded(folder), model=model)
-    for _ in comparison.advance():
-        pass
-    report = comparison.report()
+    report = comparison.finish()
     blamed = [f"{c.module} ({c.gain or 0:.1f})" for c in report.culprits]
     details = f"{baseline.name} against {candidate.name}: {blamed[:5] or report.summary}"
     if candidate.faults and not keep:

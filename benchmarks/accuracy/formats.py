@@ -31,9 +31,7 @@ def unpacked_frames(run: Run, folder: Path) -> list[Frame]:
 
 def judged(runs: list[list[Frame]], encode: Callable[[Frame], bytes]) -> Report:
     comparison = Comparison(*(HeldRun(map(encode, frames)) for frames in runs))
-    for _ in comparison.advance():
-        pass
-    return comparison.report()
+    return comparison.finish()
 
 
 def main() -> None:

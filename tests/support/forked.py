@@ -56,6 +56,4 @@ def record(store, work, **variables):
 
 def compare(baseline, candidate, noise=None, options=None):
     comparison = Comparison(baseline, candidate, noise, options)
-    for _ in comparison.advance():
-        pass
-    return comparison.report()
+    return comparison.finish()

@@ -31,9 +31,7 @@ def record(model, work, **settings):
 def judge(baseline, candidate, noise=None, ending="unknown", **options):
     runs = (frames and MemoryRun(frames) for frames in (baseline, candidate, noise))
     comparison = Comparison(*runs, CompareOptions(**options))
-    for _ in comparison.advance():
-        pass
-    report = comparison.report(ending)
+    report = comparison.finish(ending)
     assert report.verdict == decide(report.reasons)
     return report
 

@@ -63,7 +63,7 @@ class Evidence:
     def has(self, mark: Mark, at: int | slice = slice(None)) -> NDArray[np.bool_]:
         return np.asarray((self.marks[at] & int(mark)) != 0)
 
-    def levels(self, one_bad_row: float, at: list[int] | slice = slice(None)) -> Matrix:
+    def levels(self, one_bad_row: float, at: list[int]) -> Matrix:
         """The error that each site hands to tokens that have no row in it, or NaN.
 
         It is the upper quartile, or a share of the worst row's, since every token may attend to it.

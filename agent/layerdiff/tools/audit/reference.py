@@ -103,9 +103,7 @@ class Reference:
                 comparison = Comparison(
                     replay, served, options=self._limits, false_alarm_rate=part.false_alarm_rate
                 )
-                for _ in comparison.advance():
-                    pass
-                report = comparison.report("ended")
+                report = comparison.finish("ended")
                 result = self._result(report, replay, frames)
         self._client.rest.read("PUT", f"{self._path}/slices/{part.start}", result)
         return report

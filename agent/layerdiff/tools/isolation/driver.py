@@ -316,9 +316,7 @@ class _Isolation:
 
     def _compare(self, candidate: HeldRun) -> tuple[Comparison, Report]:
         comparison = Comparison(self._baseline, candidate, options=self._request.options)
-        for _ in comparison.advance():
-            pass
-        return comparison, comparison.report()
+        return comparison, comparison.finish()
 
     def _sequences(self) -> list[list[int]]:
         """The baseline's token ids, each sequence whole, as far as they were kept."""
